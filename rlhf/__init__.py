@@ -1,0 +1,1 @@
+"""Reinforcement learning for language models on Ray. `docs/extending.md` names the public API."""

@@ -1,0 +1,40 @@
+"""How a config key is declared, listed and checked against its bounds."""
+
+import copy
+import dataclasses
+import math
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+from rlhf.errors import InputError
+
+_BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le}
+
+
+def key(default: Any, help: str, *, choices: tuple[Any, ...] = (), **bounds: float) -> Any:
+    """Declare a key. `bounds` are `at_least`, `above` and `at_most`; null passes them all."""
+    metadata = {"help": help, "choices": choices, "bounds": bounds}
+    return dataclasses.field(default_factory=lambda: copy.copy(default), metadata=metadata)
+
+
+def walk(config: Any) -> Iterator[tuple[str, Any, dataclasses.Field[Any]]]:
+    """Yield the dotted name, value and declaration of every key."""
+    for section in dataclasses.fields(config):
+        values = getattr(config, section.name)
+        for field in dataclasses.fields(values):
+            yield f"{section.name}.{field.name}", getattr(values, field.name), field
+
+
+def check_bounds(config: Any) -> None:
+    for name, value, field in walk(config):
+        if value is None:
+            continue
+        if isinstance(value, float) and not math.isfinite(value):
+            raise InputError(f"{name}={value}: must be a finite number")
+        choices = field.metadata["choices"]
+        if choices and value not in choices:
+            raise InputError(f"{name}={value}: choose one of {', '.join(map(str, choices))}")
+        for word, bound in field.metadata["bounds"].items():
+            if not _BOUNDS[word](value, bound):
+                raise InputError(f"{name}={value}: must be {word.replace('_', ' ')} {bound}")

@@ -1,0 +1,188 @@
+"""Every config key, with its default and help line. Null usually means "derive it"."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from rlhf.config.inputs import DataConfig, RewardConfig
+from rlhf.config.keys import key
+
+AGGREGATIONS = (
+    "token-mean",
+    "seq-mean-token-mean",
+    "seq-mean-token-sum",
+    "seq-mean-token-sum-norm",
+)
+
+
+@dataclass
+class AlgorithmConfig:
+    name: str = key("grpo", "The preset that algorithm= chose")
+    advantage: str = key("grpo", "grpo, dr_grpo, rloo, reinforce_pp, gae or file.py:name")
+    loss: str = key("ppo", "ppo, gspo, cispo or file.py:name")
+    aggregation: str = key("token-mean", "How token losses become one", choices=AGGREGATIONS)
+    clip_low: float = key(0.2, "The ratio is clipped below at 1 minus this", at_least=0, at_most=1)
+    clip_high: float = key(0.2, "The ratio is clipped above at 1 plus this", at_least=0)
+    dual_clip: float | None = key(None, "Caps the ratio where the advantage is negative", above=1)
+    importance_cap: float | None = key(
+        2.0, "Caps the weight old/rollout; null turns the weight off", above=0
+    )
+    kl_coef: float = key(0.001, "The pull towards the reference; 0 starts none", at_least=0)
+    kl_in: str = key("loss", "Where the KL term goes", choices=("loss", "reward"))
+    kl_estimator: str = key("k3", "k1 is for kl_in=reward only", choices=("k1", "k2", "k3"))
+    kl_target: float | None = key(None, "Adapts kl_coef towards this KL a token", above=0)
+    kl_horizon: int = key(10000, "Samples over which kl_coef adapts", at_least=1)
+    entropy_coef: float = key(0.0, "The entropy bonus", at_least=0)
+    minibatches: int = key(1, "Updates in one pass over a step's samples", at_least=1)
+    epochs: int = key(1, "Passes over a step's samples", at_least=1)
+    whiten: bool = key(False, "Whiten advantages over the step's live tokens")
+    gamma: float = key(1.0, "The discount, for gae and reinforce_pp", at_least=0, at_most=1)
+    lam: float = key(1.0, "GAE's lambda", at_least=0, at_most=1)
+    max_refills: int | None = key(
+        None,
+        "Replace groups whose rewards are all equal, drawing up to this many times "
+        "data.prompts_per_step more. Null keeps every group",
+        at_least=0,
+    )
+    overlong_buffer: int = key(0, "The last tokens of the limit, which cost reward", at_least=0)
+    overlong_factor: float = key(1.0, "The cost of filling the whole buffer", at_least=0)
+    mask_truncated: bool = key(False, "Keep replies cut off by the limit out of the loss")
+
+
+@dataclass
+class PlacementConfig:
+    name: str = key("shared", "The preset that placement= chose", choices=("shared", "split"))
+    sleep: bool | None = key(
+        None, "Roles that share GPUs swap their memory. Null: if they do not fit together"
+    )
+    overlap: bool | None = key(None, "Train while replies are generated. Null: wherever it pays")
+
+
+@dataclass
+class ModelConfig:
+    path: str = key("HuggingFaceTB/SmolLM2-135M-Instruct", "A folder or a hub name")
+    dtype: str = key(
+        "auto", "auto is bf16 on a GPU, fp32 on a CPU", choices=("auto", "bf16", "fp32")
+    )
+    trust_remote_code: bool = key(False, "Run code that comes with the model")
+
+
+@dataclass
+class ActorConfig:
+    backend: str = key("deepspeed", "Shards the actor and critic", choices=("deepspeed", "fsdp"))
+    ranks: int | None = key(None, "Null: every GPU that is the actor's, or one CPU", at_least=1)
+    bundles: list[int] | None = key(None, "The bundle of each rank, in place of the preset's")
+    zero_stage: int = key(2, "DeepSpeed's ZeRO stage", choices=(2, 3))
+    shard_size: int | None = key(None, "FSDP ranks that share one copy. Null: all", at_least=1)
+    offload: bool = key(False, "Keep the optimizer, and sharded parameters, in host memory")
+    lr: float = key(1e-6, "AdamW's learning rate", at_least=0)
+    betas: list[float] = key([0.9, 0.999], "AdamW's betas")
+    eps: float = key(1e-8, "AdamW's epsilon", above=0)
+    weight_decay: float = key(0.0, "AdamW's weight decay, on matrices only", at_least=0)
+    warmup_steps: int = key(0, "Steps over which the learning rate rises", at_least=0)
+    schedule: str = key("constant", "After the warm-up", choices=("constant", "linear", "cosine"))
+    max_grad_norm: float = key(1.0, "Gradient clipping; 0 turns it off", at_least=0)
+    micro_batch_tokens: int | None = key(
+        None, "Tokens in one pass on one rank. Null: what fits", at_least=1
+    )
+    gradient_checkpointing: bool | None = key(None, "Null: only if memory is short")
+    compile: bool | None = key(None, "Compile the layers. Null: on a GPU, where it pays")
+    deepspeed: dict[str, Any] = key({}, "Merged into DeepSpeed's config")
+
+
+@dataclass
+class CriticConfig:
+    path: str | None = key(None, "The model under the value head. Null: model.path")
+    bundles: list[int] | None = key(None, "The bundle of each rank. Null: the actor's")
+    lr: float = key(1e-5, "The learning rate; the other settings are the actor's", at_least=0)
+    clip: float | None = key(0.5, "How far a value may move within a step", above=0)
+    warmup_steps: int = key(0, "First steps in which only the critic learns", at_least=0)
+
+
+@dataclass
+class ReferenceConfig:
+    path: str | None = key(None, "Null: model.path")
+    bundles: list[int] | None = key(None, "The bundle of each rank. Null: the actor's")
+    offload: bool = key(False, "Keep the parameters in host memory")
+
+
+@dataclass
+class RolloutConfig:
+    engine: str = key(
+        "auto",
+        "auto is vllm on GPUs, transformers on CPUs",
+        choices=("auto", "vllm", "sglang", "transformers"),
+    )
+    replicas: int | None = key(None, "Null: as many as the rollout GPUs hold", at_least=1)
+    tensor_parallel: int = key(1, "GPUs for one replica", at_least=1)
+    bundles: list[int] | None = key(None, "The replicas' bundles, in place of the preset's")
+    memory_fraction: float | None = key(
+        None, "The share of a GPU for one replica. Null: from the estimate", above=0, at_most=1
+    )
+    engine_args: dict[str, Any] = key({}, "Passed to the engine")
+    samples_per_prompt: int = key(8, "The size of a group", at_least=1)
+    max_new_tokens: int = key(512, "Tokens after the prompt, over all turns", at_least=1)
+    temperature: float = key(1.0, "For sampling and for every log-prob", above=0)
+    top_p: float = key(1.0, "Nucleus sampling", above=0, at_most=1)
+    top_k: int = key(0, "0 turns it off", at_least=0)
+    max_staleness: int = key(0, "Steps that generation may run ahead of training", at_least=0)
+    episode: str | None = key(None, "file.py:name of an async (prompt, generate) function")
+
+
+@dataclass
+class EvalConfig:
+    samples_per_prompt: int = key(1, "Above 1, pass@k is logged too", at_least=1)
+    temperature: float = key(0.0, "0 is greedy", at_least=0)
+    top_p: float = key(1.0, "Nucleus sampling", above=0, at_most=1)
+    top_k: int = key(0, "0 turns it off", at_least=0)
+
+
+@dataclass
+class SyncConfig:
+    transport: str = key(
+        "auto",
+        "auto is ipc on shared GPUs, nccl between GPUs, gloo on CPUs",
+        choices=("auto", "nccl", "gloo", "ipc", "ray"),
+    )
+    bucket_mib: float = key(512.0, "Weights move in buckets of this size", above=0)
+    max_logprob_gap: float | None = key(
+        0.5, "Stop if engine and trainer differ by more, on average", above=0
+    )
+
+
+@dataclass
+class RunConfig:
+    dir: str | None = key(None, "The output folder. Null: a new one under runs/")
+    steps: int = key(100, "Training steps; 0 only evaluates", at_least=0)
+    seed: int = key(0, "Seeds data order, sampling and new weights", at_least=0)
+    eval_every: int = key(10, "Steps between evaluations; 0: first and last only", at_least=0)
+    saved_samples: int = key(256, "Samples a step that are written to samples/", at_least=0)
+    loggers: list[str] = key([], "Any of tensorboard, wandb, mlflow")
+    loop: str = key("rlhf.loop:train", "file.py:name of a function that takes a Run")
+    dry: bool = key(False, "Check the inputs, print the plan and a prompt, start no model")
+    stall_s: float = key(1800.0, "Stop if no worker finishes anything for this long", above=0)
+
+
+@dataclass
+class ClusterConfig:
+    address: str | None = key(None, "Null: the job's cluster or RAY_ADDRESS, else an embedded one")
+    gpus: int | None = key(None, "GPUs to use; 0 computes on CPUs. Null: all free", at_least=0)
+    timeout_s: float = key(600.0, "The wait for a cluster that can still grow", above=0)
+    env: dict[str, Any] = key({}, "Environment variables for every worker")
+    describe: str | None = key(None, "With run.dry, plan for NODESxGPUSxGIB, such as 2x8x80")
+
+
+@dataclass
+class Config:
+    algorithm: AlgorithmConfig = field(default_factory=AlgorithmConfig)
+    placement: PlacementConfig = field(default_factory=PlacementConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    reward: RewardConfig = field(default_factory=RewardConfig)
+    actor: ActorConfig = field(default_factory=ActorConfig)
+    critic: CriticConfig = field(default_factory=CriticConfig)
+    reference: ReferenceConfig = field(default_factory=ReferenceConfig)
+    rollout: RolloutConfig = field(default_factory=RolloutConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    sync: SyncConfig = field(default_factory=SyncConfig)
+    run: RunConfig = field(default_factory=RunConfig)
+    cluster: ClusterConfig = field(default_factory=ClusterConfig)

@@ -1,0 +1,52 @@
+"""Loads users' functions, named as `file.py:name` or `module:name`."""
+
+import functools
+import hashlib
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from rlhf.errors import InputError
+
+
+def load_function(
+    spec: str, key: str, built_in: Mapping[str, Callable[..., Any]] | None = None
+) -> Callable[..., Any]:
+    """Return the function that config key `key` names."""
+    if built_in and spec in built_in:
+        return built_in[spec]
+    where, _, name = spec.rpartition(":")
+    if not where or not name.isidentifier():
+        choices = "".join(f"{choice}, " for choice in built_in or ())
+        raise InputError(f"{key}={spec}: expected {choices}file.py:name or module:name")
+    is_file = where.endswith(".py")
+    path = Path(where).expanduser().resolve()
+    if is_file and not path.is_file():
+        raise InputError(f"{key}={spec}: there is no file {path}")
+    try:
+        module = _import_file(path) if is_file else importlib.import_module(where)
+    except (Exception, SystemExit) as error:
+        raise InputError(
+            f"{key}={spec}: importing {where} raised {type(error).__name__}: {error}"
+        ) from error
+    function = getattr(module, name, None)
+    if not callable(function):
+        raise InputError(f"{key}={spec}: {where} defines no function {name}")
+    return function
+
+
+@functools.cache
+def _import_file(path: Path) -> ModuleType:
+    """Import under a private name, with the file's neighbours importable as in a script."""
+    name = f"rlhf_user_{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    if spec is None or spec.loader is None:
+        raise ImportError(path)
+    sys.path.append(str(path.parent))
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
