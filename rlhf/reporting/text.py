@@ -1,0 +1,34 @@
+"""Text and numbers made fit to show."""
+
+import re
+
+# Control characters but tab and newline, line separators, marks that reorder text, surrogates.
+_ACTIVE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spell out, as in `\\x1b`, each character that would act on a terminal or hide text."""
+    return _ACTIVE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def printable_json(encoded: str) -> str:
+    """The same for encoded JSON, whose value stays as it is."""
+    return _ACTIVE.sub(lambda match: f"\\u{ord(match[0]):04x}", encoded)
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "n/a"
+    for unit, size in (("B", 1e9), ("M", 1e6), ("k", 1e3)):
+        if 10 * size <= abs(value) < 1e12:
+            return f"{value / size:.4g}{unit}"
+    return f"{value:.0f}" if 100 <= abs(value) < 1e4 else f"{value:.3g}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 10:
+        return f"{seconds:.2g}s"
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60}h{minutes % 60:02}m"
+    return f"{minutes}m{rest:02}s" if minutes else f"{rest}s"
