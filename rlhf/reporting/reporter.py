@@ -1,11 +1,23 @@
 """The one object through which a run reports."""
 
-from collections.abc import Iterable, Mapping
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from rlhf.reporting.dead_ends import DeadEnds
 from rlhf.reporting.display import Display
+from rlhf.reporting.loggers import Logger, check_loggers, open_logger
 from rlhf.reporting.records import Record, SampleFiles, StepLog, metrics_row
+from rlhf.reporting.report import Report
+from rlhf.reporting.text import printable
+from rlhf.reporting.timeline import Span, merged
+
+REPORT_BUDGET_S = 0.015
+"""What writing the report may cost a step, on average."""
+REPORT_MAX_AGE_S = 30.0
+"""A step rewrites a report that is older than this, whatever it costs."""
 
 
 class Reporter:
@@ -17,15 +29,33 @@ class Reporter:
         config: dict[str, Any],
         first_step: int = 0,
     ) -> None:
+        """`config` holds no secrets. What `folder` has from `first_step` on is discarded."""
+        check_loggers(loggers)
         folder.mkdir(parents=True, exist_ok=True)
         self._metrics = StepLog(folder / "metrics.jsonl", first_step)
+        self._spans = StepLog(folder / "timeline.jsonl", first_step)
         self._samples = SampleFiles(folder / "samples", first_step)
-        self._display = Display(steps, first_step)
+        self._dead_ends = DeadEnds(config)
+        self._report = Report(folder, steps, config)
+        self._read_back()
+        self._write_report()
+        self._loggers: dict[str, Logger] = {}
+        with ExitStack() as stack:
+            self._display = Display(steps, first_step)
+            stack.callback(self._display.close)
+            stack.callback(self._close_loggers)
+            stack.callback(self._write_report, running=False)
+            for name in dict.fromkeys(loggers):
+                self._loggers[name] = open_logger(name, folder, config, first_step)
+                self.say(f"{name}: {self._loggers[name].where}")
+            self._closing = stack.pop_all()
 
     def say(self, text: str) -> None:
+        """Print plain text, above the live display."""
         self._display.say(text)
 
     def activity(self, text: str) -> None:
+        """Show what is happening now, in the live display only."""
         self._display.activity(text)
 
     def step(
@@ -34,11 +64,67 @@ class Reporter:
         samples: list[Record],
         spans: Iterable[tuple[str, str, float, float]],
     ) -> None:
+        """Record the step `metrics["step"]`."""
         step, row = int(metrics["step"]), metrics_row(metrics)
         if samples:
             self._samples.write(step, samples)
+            self._report.add_samples(step, samples)
+        if joined := merged(spans):
+            self._spans.append({"step": step, "spans": joined})
+            self._report.timeline.add(step, joined)
         self._metrics.append(row)
+        self._report.add_metrics(step, row)
         self._display.step(step, row)
+        warnings = self._dead_ends.add(step, row)
+        for warning in warnings:
+            self._warn(warning)
+
+        values = {printable(k): v for k, v in row.items() if k != "step" and v is not None}
+        for name, logger in list(self._loggers.items()):
+            with self._surviving(name):
+                logger.log(step, values)
+
+        self._report_debt_s -= REPORT_BUDGET_S
+        stale = time.monotonic() - self._report_time > REPORT_MAX_AGE_S
+        if self._report_debt_s <= 0 or stale or warnings:
+            self._write_report()
 
     def close(self) -> None:
-        self._display.close()
+        """Write the final report, close the loggers and restore the terminal, once."""
+        self._closing.close()
+
+    def _read_back(self) -> None:
+        for row in self._metrics:
+            self._report.add_metrics(row["step"], row)
+            self._dead_ends.add(row["step"], row)
+        for row in self._spans:
+            self._report.timeline.add(row["step"], [Span(*span) for span in row["spans"]])
+        steps = self._samples.steps()
+        for step in steps[:1] + steps[-1:]:
+            self._report.add_samples(step, self._samples.read(step))
+
+    def _write_report(self, running: bool = True) -> None:
+        start = time.monotonic()
+        self._report.write(self._dead_ends.raised, running)
+        self._report_time = time.monotonic()
+        self._report_debt_s = self._report_time - start
+
+    def _warn(self, text: str) -> None:
+        self._display.say(f"Warning: {text}", style="yellow")
+
+    @contextmanager
+    def _surviving(self, name: str) -> Iterator[None]:
+        """A tracking server that goes down is no reason to lose the run."""
+        try:
+            yield
+        except Exception as error:
+            del self._loggers[name]
+            self._warn(
+                f"{name} failed ({type(error).__name__}: {error}) and gets no more steps. "
+                "metrics.jsonl has them all."
+            )
+
+    def _close_loggers(self) -> None:
+        for name, logger in list(self._loggers.items()):
+            with self._surviving(name):
+                logger.close()

@@ -16,13 +16,13 @@ def printable_json(encoded: str) -> str:
     return _ACTIVE.sub(lambda match: f"\\u{ord(match[0]):04x}", encoded)
 
 
-def number(value: float | None) -> str:
+def number(value: float | None, digits: int = 3) -> str:
     if value is None:
         return "n/a"
     for unit, size in (("B", 1e9), ("M", 1e6), ("k", 1e3)):
-        if 10 * size <= abs(value) < 1e12:
-            return f"{value / size:.4g}{unit}"
-    return f"{value:.0f}" if 100 <= abs(value) < 1e4 else f"{value:.3g}"
+        if max(size, 1e4) <= abs(value) < 1e12:
+            return f"{value / size:.{digits + 1}g}{unit}"
+    return f"{value:.0f}" if 10 ** (digits - 1) <= abs(value) < 1e4 else f"{value:.{digits}g}"
 
 
 def duration(seconds: float) -> str:

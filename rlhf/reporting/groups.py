@@ -1,0 +1,49 @@
+"""The few groups of a step's samples that the report shows."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from rlhf.reporting.records import Record
+
+SHOWN_GROUPS = 4
+SHOWN_REPLIES = 8
+SHOWN_CHARACTERS = 3000
+
+
+@dataclass
+class Group:
+    prompt: str
+    size: int
+    replies: list[Record]
+    """Best first; of a large group, the best and the worst."""
+
+
+def pick_groups(samples: list[Record]) -> list[Group]:
+    """Those whose rewards differ most, for they teach the most."""
+    groups: dict[Any, list[Record]] = {}
+    for sample in samples:
+        groups.setdefault(sample.get("group"), []).append(sample)
+    ranked = [sorted(group, key=_reward, reverse=True) for group in groups.values()]
+    ranked.sort(key=lambda group: _reward(group[-1]) - _reward(group[0]))
+    return [_shown(group) for group in ranked[:SHOWN_GROUPS]]
+
+
+def _reward(sample: Record) -> float:
+    return sample.get("reward") or 0.0
+
+
+def _shown(group: list[Record]) -> Group:
+    half = SHOWN_REPLIES // 2
+    chosen = group if len(group) <= SHOWN_REPLIES else group[:half] + group[-half:]
+    replies = [sample | {"completion": _excerpt(sample.get("completion", ""))} for sample in chosen]
+    return Group(_excerpt(group[0].get("prompt", "")), len(group), replies)
+
+
+def _excerpt(content: Any) -> str:
+    """Both ends of a long text, since the answer is usually at the end."""
+    text = content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
+    if (excess := len(text) - SHOWN_CHARACTERS) <= 0:
+        return text
+    half = SHOWN_CHARACTERS // 2
+    return f"{text[:half]}\n[{excess:,} more characters are in samples/]\n{text[-half:]}"

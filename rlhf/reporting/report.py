@@ -1,0 +1,99 @@
+"""`report.html`: one page with no scripts and no requests."""
+
+import time
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from rlhf.reporting.curves import Curve, chart
+from rlhf.reporting.groups import Group, pick_groups
+from rlhf.reporting.loggers import flattened
+from rlhf.reporting.records import Metrics, Record, replacing
+from rlhf.reporting.text import duration, number, printable
+from rlhf.reporting.timeline import Timeline
+
+HEADLINES = {
+    "reward/mean": "Reward",
+    "val/reward": "Validation reward",
+    "actor/kl": "KL to the reference",
+    "rollout/length_mean": "Reply length",
+    "time/step": "Seconds a step",
+    "tokens/total": "Tokens trained on",
+}
+SECTIONS = {
+    "reward": "Reward",
+    "val": "Reward",
+    "actor": "Actor",
+    "critic": "Critic",
+    "rollout": "Rollout",
+    "time": "System",
+    "memory": "System",
+    "tokens": "System",
+    "sync": "System",
+}
+SECTION_ORDER = [*dict.fromkeys(SECTIONS.values()), "Other"]
+
+
+def _as_text(value: Any) -> Any:
+    """Jinja passes every value through this, and escapes it afterwards."""
+    return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+class Report:
+    def __init__(self, folder: Path, steps: int, config: dict[str, Any]) -> None:
+        self.path = folder / "report.html"
+        self.timeline = Timeline()
+        self._steps, self._step = steps, 0
+        self._config = dict(flattened(config))
+        self._curves: dict[str, Curve] = defaultdict(Curve)
+        self._groups: dict[int, list[Group]] = {}
+        environment = jinja2.Environment(
+            loader=jinja2.PackageLoader("rlhf.reporting"),
+            autoescape=True,
+            finalize=_as_text,
+            undefined=jinja2.StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+        )
+        environment.filters.update(number=number, duration=duration, chart=chart)
+        self._template = environment.get_template("report.html")
+
+    def add_metrics(self, step: int, row: Metrics) -> None:
+        self._step = step
+        for name, value in row.items():
+            if name != "step":
+                self._curves[name].add(step, value)
+
+    def add_samples(self, step: int, samples: list[Record]) -> None:
+        """The page shows the latest step's and, for comparison, the first step's."""
+        if len(self._groups) > 1:
+            self._groups.popitem()
+        self._groups[step] = pick_groups(samples)
+
+    def write(self, warnings: list[tuple[int, str]], running: bool) -> None:
+        sections: dict[str, dict[str, Curve]] = {title: {} for title in SECTION_ORDER}
+        for name in sorted(self._curves, key=lambda name: (name not in HEADLINES, name)):
+            sections[SECTIONS.get(name.partition("/")[0], "Other")][name] = self._curves[name]
+        ending = "finished" if self._step >= self._steps else "stopped"
+        page = self._template.render(
+            name=self.path.resolve().parent.name,
+            state="running" if running else ending,
+            step=self._step,
+            steps=self._steps,
+            written=time.strftime("%Y-%m-%d %H:%M:%S %Z"),
+            config=self._config,
+            warnings=warnings,
+            headlines={
+                title: self._curves[name]
+                for name, title in HEADLINES.items()
+                if name in self._curves
+            },
+            sections=sections,
+            panels=self.timeline.panels(),
+            samples=reversed(self._groups.items()),
+        )
+        with replacing(self.path) as file:
+            file.write(page)
