@@ -68,7 +68,7 @@ def chart(curve: Curve, last_step: int) -> Chart:
     ticks = _ticks(low, high)
 
     def y(value: float) -> float:
-        return 1000 * (ticks[-1] - value) / (ticks[-1] - ticks[0])
+        return 1000 * (ticks[-1] - _drawable(value)) / (ticks[-1] - ticks[0])
 
     def path(values: list[float]) -> list[str]:
         return [f"{x},{y(value):.0f}" for x, value in zip(xs, values, strict=True)]
@@ -81,9 +81,14 @@ def chart(curve: Curve, last_step: int) -> Chart:
     return Chart(" ".join(line), " ".join(band), [(t, y(t)) for t in ticks])
 
 
+def _drawable(value: float) -> float:
+    """Small enough that the arithmetic of a chart cannot overflow."""
+    return min(max(value, -1e300), 1e300)
+
+
 def _ticks(low: float, high: float) -> list[float]:
     """A few round numbers that enclose the range."""
-    low, high = (min(max(value, -1e300), 1e300) for value in (low, high))
+    low, high = _drawable(low), _drawable(high)
     size = max(abs(low), abs(high))
     if high - low <= max(size * 1e-4, 1e-300):
         margin = size / 2 if size > 1e-300 else 1.0

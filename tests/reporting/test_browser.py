@@ -17,7 +17,8 @@ def browser():
     path = shutil.which("chromium") or shutil.which("chromium-browser")
     assert path, "These tests need chromium on PATH."
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
+        no_lookups = "--host-resolver-rules=MAP * ~NOTFOUND"
+        yield playwright.chromium.launch(executable_path=path, args=[no_lookups])
 
 
 @pytest.fixture

@@ -13,9 +13,9 @@ from rlhf.reporting import check_loggers
 
 @pytest.fixture(autouse=True)
 def no_accounts(monkeypatch, tmp_path):
-    kept = {k: v for k, v in os.environ.items() if not k.startswith(("WANDB_", "MLFLOW_"))}
-    for name in os.environ.keys() - kept.keys():
-        monkeypatch.delenv(name)
+    for name in list(os.environ):
+        if name.startswith(("WANDB_", "MLFLOW_")):
+            monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
