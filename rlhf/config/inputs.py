@@ -8,18 +8,39 @@ from rlhf.config.keys import key
 
 @dataclass
 class DataConfig:
-    train: Any = key(None, "A file or a list of files. Null runs the quick-start task")
+    train: Any = key(None, "A file, glob or hub name, or a list. Null runs the quick-start task")
     val: Any = key(None, "Held-out rows for evaluation, given like data.train")
+    holdout: float | None = key(
+        None, "In place of data.val: rows of data.train, or below 1 a share of them", above=0
+    )
     prompt_key: str | None = key(None, "The prompt's column. Null looks for the usual names")
     answer_key: str | None = key(None, "The answer's column. Null looks for the usual names")
     prompts_per_step: int = key(64, "Prompts a step, over all ranks", at_least=1)
+    epochs: float | None = key(None, "Passes over data.train, in place of run.steps", above=0)
+    shuffle: bool = key(True, "Draw the rows in a new order in each epoch")
+    system_prompt: str | None = key(None, "For rows that have no system message")
+    prompt_template: str | None = key(None, "Text around the question, which {prompt} stands for")
+    raw: bool = key(False, "Give prompts to the model as plain text, with no chat template")
+    chat_template: str | None = key(None, "A .jinja file or Jinja text. Null: the model's")
+    chat_template_args: dict[str, Any] = key({}, "Passed to the chat template")
     max_prompt_tokens: int = key(1024, "The limit for a rendered prompt", at_least=1)
+    overlong: str = key(
+        "stop", "For prompts past the limit", choices=("stop", "drop", "cut_left", "cut_right")
+    )
 
 
 @dataclass
 class RewardConfig:
-    function: Any = key("exact", "exact, gsm8k, file.py:name or module:name")
+    function: Any = key(
+        "exact", "exact, gsm8k, math, file.py:name, module:name or a URL; a list of them; or null"
+    )
+    weights: list[float] | None = key(None, "One for each of reward.function. Null: all 1")
+    model: str | None = key(None, "A sequence classifier, as a folder or a hub name")
+    model_weight: float = key(1.0, "The weight of reward.model")
     timeout_s: float = key(60.0, "The limit for one call", above=0)
+    concurrency: int = key(
+        64, "Calls to async functions and URLs in flight, for each replica", at_least=1
+    )
     on_error: str = key(
         "stop", "skip leaves a sample that cannot be scored out", choices=("stop", "skip")
     )

@@ -1,0 +1,22 @@
+"""The order in which rows are drawn. It has no state, so a resume needs only a count."""
+
+import functools
+
+import numpy as np
+
+
+def locate(draw: int, rows: int, seed: int, shuffle: bool) -> tuple[int, int]:
+    """Return the epoch and row of the run's `draw`-th prompt, all counted from 0."""
+    epoch, position = divmod(draw, rows)
+    return epoch, int(_permutation(rows, seed, epoch)[position]) if shuffle else position
+
+
+def hold_out(rows: int, count: int, seed: int) -> np.ndarray:
+    """Return a mask that marks `count` of the rows."""
+    return _permutation(rows, seed, -1) < count
+
+
+@functools.lru_cache(maxsize=4)
+def _permutation(rows: int, seed: int, epoch: int) -> np.ndarray:
+    # NumPy keeps a bit generator's raw stream the same in every version, but not `permutation`.
+    return np.random.PCG64([seed, epoch + 1]).random_raw(rows).argsort(kind="stable")

@@ -1,0 +1,36 @@
+"""A reward server that speaks OpenRLHF's protocol."""
+
+import asyncio
+from typing import Any
+
+import urllib3
+
+from rlhf.errors import InputError
+
+_RETRY = urllib3.Retry(
+    total=3,
+    backoff_factor=0.25,
+    allowed_methods=None,
+    status_forcelist=(408, 429, 500, 502, 503, 504),
+    raise_on_status=False,
+)
+
+
+class Server:
+    def __init__(self, url: str, timeout_s: float, connections: int) -> None:
+        self._url = url
+        self._http = urllib3.PoolManager(maxsize=connections, timeout=timeout_s, retries=_RETRY)
+
+    async def score(self, queries: list[str], prompts: list[str], labels: list[Any]) -> Any:
+        body = {"query": queries, "prompts": prompts, "labels": labels}
+        try:
+            reply = await asyncio.to_thread(self._http.request, "POST", self._url, json=body)
+        except urllib3.exceptions.HTTPError as error:
+            cause = getattr(error, "reason", error)
+            raise InputError(f"no reply from the server ({cause}). Is it running?") from error
+        if reply.status != 200:
+            raise InputError(f"the server answered {reply.status}: {reply.data[:200]!r}")
+        try:
+            return reply.json()
+        except ValueError as error:
+            raise InputError(f"the server's reply is not JSON: {reply.data[:200]!r}") from error

@@ -1,0 +1,110 @@
+"""Calls a reward function in the way that its argument names ask for."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from rlhf.errors import InputError
+
+
+@dataclass
+class Call:
+    """What one call of one reward is told: a row, and one completion or a whole group."""
+
+    reward: int
+    content: str | list[dict[str, Any]]
+    answer: Any
+    columns: dict[str, Any]
+    prompt_texts: list[str]
+    completions: list[str]
+    completion_ids: list[list[int]]
+
+
+Arguments = tuple[dict[str, Any], dict[str, Any]]
+"""What a function gets only if it names it, and what `**kwargs` gets too."""
+
+
+def _native(call: Call) -> Arguments:
+    question = call.content
+    if not isinstance(question, str):
+        users = [message for message in question if message["role"] == "user"]
+        question = (users or question)[-1]["content"]
+    named = {
+        "prompt": question,
+        "prompt_text": call.prompt_texts[0],
+        "completion": call.completions[0],
+        "completion_ids": call.completion_ids[0],
+        "answer": call.answer,
+    }
+    if not isinstance(call.content, str):
+        named["messages"] = call.content
+    return named, call.columns
+
+
+def _verl(call: Call) -> Arguments:
+    return call.columns, {
+        "data_source": call.columns.get("data_source"),
+        "solution_str": call.completions[0],
+        "ground_truth": call.answer,
+        "extra_info": call.columns.get("extra_info") or {},
+    }
+
+
+def _trl(call: Call) -> Arguments:
+    completions: list[Any] = call.completions
+    if not isinstance(call.content, str):
+        completions = [[{"role": "assistant", "content": text}] for text in completions]
+    count = len(completions)
+    return {"answer": [call.columns.get("answer", call.answer)] * count}, {
+        **{name: [value] * count for name, value in call.columns.items()},
+        "prompts": [call.content] * count,
+        "completions": completions,
+        "completion_ids": call.completion_ids,
+    }
+
+
+def _openrlhf(call: Call) -> Arguments:
+    return {}, {
+        "queries": [p + c for p, c in zip(call.prompt_texts, call.completions, strict=True)],
+        "prompts": call.prompt_texts,
+        "labels": [call.answer] * len(call.completions),
+    }
+
+
+_STYLES = {"completion": _native, "solution_str": _verl, "completions": _trl, "queries": _openrlhf}
+
+
+class Reward:
+    def __init__(self, function: Callable[..., Any], grouped: bool = False) -> None:
+        self._function = function
+        parameters = inspect.signature(function).parameters.values()
+        self._named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        self._takes_rest = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        names = {parameter.name for parameter in self._named}
+        unnamed = _trl if "prompts" in names else _native
+        self._style = next((_STYLES[name] for name in _STYLES if name in names), unnamed)
+        self.may_abstain = self._style is _trl
+        """In TRL, None says that a reward does not apply to a sample."""
+        self.grouped = grouped or self._style is _trl
+        self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+
+    def __call__(self, call: Call) -> Any:
+        on_request, rest = self._style(call)
+        offered = on_request | rest
+        if self._style is _native:
+            offered |= on_request
+        positional, keywords = [], dict(rest) if self._takes_rest else {}
+        for parameter in self._named:
+            name = parameter.name
+            if name not in offered and parameter.default is parameter.empty:
+                raise InputError(
+                    f"the function takes `{name}`, which is neither a standard argument nor a "
+                    f"column. It can have {', '.join(offered)}"
+                )
+            if parameter.kind is parameter.POSITIONAL_ONLY:
+                positional.append(offered.get(name, parameter.default))
+                keywords.pop(name, None)
+            elif name in offered:
+                keywords[name] = offered[name]
+        return self._function(*positional, **keywords)

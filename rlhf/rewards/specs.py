@@ -1,0 +1,49 @@
+"""Reads `reward.function` and `reward.weights`."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rlhf.config.inputs import RewardConfig
+from rlhf.errors import InputError
+
+
+@dataclass(frozen=True)
+class Term:
+    """One reward of the weighted sum."""
+
+    spec: str
+    name: str
+    """Its name in the metrics."""
+    weight: float
+
+
+def is_url(spec: str) -> bool:
+    return spec.startswith(("http://", "https://"))
+
+
+def terms(config: RewardConfig) -> list[Term]:
+    value = [] if config.function is None else config.function
+    specs = [value] if isinstance(value, str) else value
+    if not isinstance(specs, Sequence) or not all(isinstance(spec, str) for spec in specs):
+        raise InputError(
+            f"reward.function={value}: expected one reward or a list such as "
+            "[gsm8k,mine.py:brevity]. Weights go in reward.weights"
+        )
+    weights = [1.0] * len(specs) if config.weights is None else config.weights
+    if len(weights) != len(specs) or not all(map(math.isfinite, weights)):
+        raise InputError(
+            f"reward.weights={weights}: give one finite number for each of the {len(specs)} "
+            "rewards in reward.function"
+        )
+    names = ["server" if is_url(spec) else spec.rpartition(":")[2] for spec in specs]
+    return [
+        Term(spec, name if names.count(name) == 1 else f"{name}_{number}", weight)
+        for number, (spec, name, weight) in enumerate(zip(specs, names, weights, strict=True), 1)
+    ]
+
+
+def files(config: RewardConfig) -> list[str]:
+    """The user's Python files, as the config writes them."""
+    places = (term.spec.rpartition(":")[0] for term in terms(config) if not is_url(term.spec))
+    return list(dict.fromkeys(place for place in places if place.endswith(".py")))
