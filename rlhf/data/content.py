@@ -39,8 +39,10 @@ def build(cell: Any, config: DataConfig, chat: bool) -> str | Messages:
             "the prompt ends with an assistant message. Remove it or, to have the model go on "
             "from it, set data.chat_template_args.continue_final_message=true"
         )
+    users = [message for message in messages if message["role"] == "user"]
+    if not users and (odd := {m["role"] for m in messages} - {"system", "developer", "assistant"}):
+        raise InputError(f"no message has the role user. Rename the role {min(odd)!r} to user")
     if template:
-        users = [message for message in messages if message["role"] == "user"]
         if not users:
             raise InputError("data.prompt_template needs a user message, and the prompt has none")
         users[-1]["content"] = template.replace("{prompt}", users[-1]["content"])

@@ -74,7 +74,7 @@ def read_hub(key: str, name: str, subset: str | None, split: str | None) -> tupl
     try:
         import datasets
     except ImportError as error:
-        raise InputError(f"{problem} needs `pip install 'rlhf[hub]'`") from error
+        raise InputError(f"{problem} needs the hub extra: pip install datasets") from error
     if split is None and key != "data.train":
         raise InputError(f"{problem} needs a split, as in {name}@test")
     split = split or "train"

@@ -29,8 +29,8 @@ def read_json_lines(name: str, prompt_key: str | None) -> Table:
                 row = json.loads(text)
             except (ValueError, RecursionError) as error:
                 raise InputError(
-                    f"{name} line {number}: not valid JSON ({getattr(error, 'msg', error)}). "
-                    "Write one whole object on each line"
+                    f"{name} line {number}: not valid JSON ({_json_fault(error)}). "
+                    "Write one whole object on each line, and nothing else"
                 ) from error
             rows.append(_require_object(row, f"{name} line {number}"))
             lines.append(number)
@@ -45,7 +45,9 @@ def read_json(name: str, prompt_key: str | None) -> Table:
     except json.JSONDecodeError as error:
         if error.msg == "Extra data" and text.lstrip().startswith("{"):
             return read_json_lines(name, prompt_key)
-        raise InputError(f"{name} line {error.lineno}: not valid JSON ({error.msg})") from error
+        raise InputError(
+            f"{name} line {error.lineno}: not valid JSON ({_json_fault(error)})"
+        ) from error
     except (ValueError, RecursionError) as error:
         raise InputError(f"{name}: not valid JSON ({error})") from error
     if isinstance(rows, dict):
@@ -69,7 +71,12 @@ def read_csv(name: str, prompt_key: str | None) -> Table:
     skipped, separator = _find_header(stream, name, prompt_key)
     stream.seek(0)
     title = [line.strip() for line in itertools.islice(stream, skipped)]
-    reader = csv.reader(stream, delimiter=separator, strict=True, skipinitialspace=True)
+    first = stream.readline()
+    # A cell's leading spaces are its own, unless the header too has them after its separators.
+    padded = f"{separator} " in first
+    reader = csv.reader(
+        itertools.chain([first], stream), delimiter=separator, strict=True, skipinitialspace=padded
+    )
     rows, lines, line = [], [], skipped + 1
     try:
         header = [cell.strip() for cell in next(reader)]
@@ -141,6 +148,13 @@ def _decode(data: bytes, name: str, line: int = 1) -> str:
     except UnicodeDecodeError as error:
         line += data.count(b"\n", 0, error.start)
         raise InputError(f"{name} line {line}: not UTF-8 text. Save the file as UTF-8") from error
+
+
+def _json_fault(error: Exception) -> str:
+    if not isinstance(error, json.JSONDecodeError):
+        return str(error)
+    near = error.doc[max(error.pos - 20, 0) : error.pos + 20]
+    return f"{error.msg} near {near!r}" if error.doc.strip() else "the file is empty"
 
 
 def _require_object(row: Any, origin: str) -> Row:

@@ -11,6 +11,8 @@ _NUMBER = re.compile(
     r"(?P<digits>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
     r"(?:/(?P<divisor>[1-9]\d*))?"
 )
+_HEADING = re.compile(r"\**(?:[A-Za-z]|\d+\.\s+\S)")
+"""In Markdown, `#### Step 1` and `#### 1. Add` are headings, not answers."""
 
 
 def exact(completion: str, answer: Any) -> float:
@@ -35,8 +37,9 @@ def gsm8k(completion: str, answer: Any) -> float:
                 "Check data.answer_key, or set reward.function=math"
             )
         expected += numbers
-    if "####" in completion and (marked := _numbers(marked_line(completion, "####"))):
-        given = marked[:1]
+    marked = marked_line(completion, "####") if "####" in completion else ""
+    if _numbers(marked) and not _HEADING.match(marked):
+        given = _numbers(marked)[:1]
     else:
         given = _numbers((boxes(completion) or [completion])[-1])[-1:]
     return float(bool(given) and given[0] in expected)

@@ -11,7 +11,9 @@ try:
     import math_verify
     from math_verify.errors import TimeoutException
 except ImportError as error:
-    raise InputError("reward.function=math needs `pip install 'rlhf[math]'`") from error
+    raise InputError(
+        "reward.function=math needs the math extra: pip install math-verify"
+    ) from error
 
 _MARK = re.compile(r"####|\banswer(?:\s+is\b:?|\**:)", re.IGNORECASE)
 _HEDGE = re.compile(r"(?<![a-z])(?:or|either|maybe|perhaps|possibly)(?![a-z])|\\lor|\\vee", re.I)
@@ -33,12 +35,12 @@ def math(completion: str, answer: Any) -> dict[str, float]:
 
 
 def _commitments(text: str) -> list[str]:
-    """Every box; else the line after the last mark; else a completion that is only a formula."""
+    """Every box; else the sentence after the last mark; else a completion that is a formula."""
     if found := boxes(text):
         return list(dict.fromkeys(found))
     if marks := _MARK.findall(text):
-        return [marked_line(text, marks[-1]).strip("*. ")]
-    prose = re.search(r"\n|(?<![\\A-Za-z])[A-Za-z]{3}", text.strip())
+        return [marked_line(text, marks[-1]).partition(". ")[0].strip("*. ")]
+    prose = re.search(r"\n|\\boxed|(?<![\\A-Za-z])[A-Za-z]{3}", text.strip())
     return [] if prose else [text.strip()]
 
 

@@ -91,9 +91,8 @@ class Reward:
 
     def __call__(self, call: Call) -> Any:
         on_request, rest = self._style(call)
-        offered = on_request | rest
-        if self._style is _native:
-            offered |= on_request
+        # The standard arguments win over columns of the same name.
+        offered = rest | on_request if self._style is _native else on_request | rest
         positional, keywords = [], dict(rest) if self._takes_rest else {}
         for parameter in self._named:
             name = parameter.name

@@ -1,0 +1,78 @@
+"""Rewards as users write them. The tests name them as `functions.py:name`."""
+
+import asyncio
+import os
+import random
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+
+def native(prompt, completion, completion_ids, answer, level, **columns):
+    assert (prompt, completion_ids, level, columns["data_source"]) == ("Q?", [5], 3, "quiz")
+    return completion == answer
+
+
+def compute_score(data_source, solution_str, ground_truth, extra_info=None):
+    assert (data_source, extra_info) == ("quiz", {"index": 0})
+    return {"score": solution_str == ground_truth, "length": len(solution_str), "pred": "text"}
+
+
+def trl(prompts, completions, completion_ids, solution, **kwargs):
+    assert prompts[0] == "Q?" and completion_ids[0] == [5] and kwargs["level"][0] == 3
+    return [float(c == s) for c, s in zip(completions, solution, strict=True)]
+
+
+def trl_chat(completions, **kwargs):
+    return [None if c[0]["content"] == "n/a" else 2.0 for c in completions]
+
+
+def reward_func(queries, prompts, labels):
+    import numpy as np
+
+    rewards = np.array([q == p + a for q, p, a in zip(queries, prompts, labels, strict=True)])
+    return {"rewards": rewards, "extra_logs": {"seen": np.ones(len(queries))}}
+
+
+async def async_trl(completions, solution, **kwargs):
+    return [c == s for c, s in zip(completions, solution, strict=True)]
+
+
+def own_loop(completion, answer):
+    signal.signal(signal.SIGALRM, signal.SIG_IGN)
+    signal.alarm(0)
+    print("noise")
+    return asyncio.run(asyncio.sleep(0, completion == answer))
+
+
+def evaluate(completion):
+    return eval(completion, {"os": os, "sys": sys, "re": re, "time": time})
+
+
+async def async_evaluate(completion):
+    if completion.startswith("wait"):
+        return await asyncio.sleep(float(completion[4:]), 1.0)
+    return evaluate(completion)
+
+
+def dawdle(completion, answer):
+    time.sleep(random.random() / 500)
+    return answer * 100 + int(completion)
+
+
+def too_few(completions):
+    return []
+
+
+def heavy_modules(completion):
+    return len({"torch", "ray", "transformers", "numpy", "pyarrow"} & set(sys.modules))
+
+
+def spin(completion):
+    child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(60)"])
+    Path(completion + ".part").write_text(f"{os.getpid()} {child.pid}")
+    os.rename(completion + ".part", completion)
+    re.match(r"(a+)+$", "a" * 40 + "b")

@@ -1,0 +1,222 @@
+"""Rewards in real processes: signatures, weights, failures, deadlines and servers."""
+
+import asyncio
+import json
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import psutil
+import pytest
+
+from rlhf import rewards
+from rlhf.config.inputs import RewardConfig
+from rlhf.errors import InputError, RunError
+from rlhf.rewards import Attempt, RewardPool, Score
+from rlhf.samples import Prompt
+
+FILE = str(Path(__file__).with_name("functions.py"))
+COLUMNS = {"solution": "007", "level": 3, "data_source": "quiz", "extra_info": {"index": 0}}
+ROW = Prompt("d.jsonl line 4", "Q?", "007", COLUMNS)
+
+
+def attempts(*completions):
+    return [Attempt("<user>Q?", completion, [5]) for completion in completions]
+
+
+def score(function, *completions, row=ROW, **keys):
+    async def run():
+        pool = RewardPool(RewardConfig(function=function, **keys), 1)
+        try:
+            return await pool.score(row, attempts(*completions))
+        finally:
+            pool.close()
+
+    return asyncio.run(run())
+
+
+def totals(scores):
+    return [score and score.total for score in scores]
+
+
+@pytest.mark.parametrize(
+    "name", ["native", "compute_score", "trl", "reward_func", "async_trl", "own_loop"]
+)
+def test_each_signature_works_unchanged(name):
+    assert totals(score(f"{FILE}:{name}", "7", "007")) == [0, 1]
+
+
+def test_several_rewards_are_weighted_and_each_is_logged():
+    names = ["exact", f"{FILE}:compute_score", f"{FILE}:reward_func"]
+    parts = {"exact": 1, "compute_score": 1, "reward_func": 1}
+    extras = {"compute_score/length": 3, "reward_func/seen": 1}
+    assert score(names, "007", weights=[1, 0.5, -2]) == [Score(-0.5, parts | extras)]
+    assert score(f"{FILE}:compute_score", "7") == [Score(0, {"length": 1})]
+    assert score(None, "7") == [Score(0, {})]
+    assert rewards.files(RewardConfig(function=[*names, "http://127.0.0.1/a.py:b"])) == [FILE]
+
+
+def test_a_trl_reward_may_abstain_only_beside_another():
+    row = replace(ROW, content=[{"role": "user", "content": "Q?"}])
+    assert score(["exact", f"{FILE}:trl_chat"], "n/a", row=row) == [Score(0, {"exact": 0})]
+    assert totals(score(f"{FILE}:trl_chat", "n/a", "a", row=row, on_error="skip")) == [None, 2]
+
+
+FAILURES = {
+    "1 / 0": "raised ZeroDivisionError.*functions.py line",
+    "None": "returned None",
+    "float('nan')": "returned nan",
+    "'1'": "returned '1'",
+    "{'accuracy': 1}": "returned {'accuracy': 1}",
+    "sys.exit(3)": "raised SystemExit",
+    "os._exit(3)": r"ended its process \(exit status 3\)",
+    "re.match('(a+)+$', 'a' * 40 + 'b')": r"took longer than reward\.timeout_s=0\.5",
+}
+
+
+@pytest.mark.parametrize("completion", FAILURES)
+def test_a_failure_names_the_reward_and_the_row(completion):
+    with pytest.raises(RunError, match=f":evaluate on d.jsonl line 4: {FAILURES[completion]}"):
+        score(f"{FILE}:evaluate", "1", completion, "1", timeout_s=0.5)
+
+
+@pytest.mark.parametrize("name", ["evaluate", "async_evaluate"])
+def test_skip_leaves_out_only_the_samples_that_failed(name):
+    completions = [text for failure in FAILURES for text in (failure, "2")]
+    scores = score(f"{FILE}:{name}", *completions, timeout_s=0.5, on_error="skip")
+    assert totals(scores) == [None, 2] * len(FAILURES)
+
+
+def test_async_calls_overlap_and_time_out_alone():
+    start = time.monotonic()
+    completions = ["wait60", *["wait0.4"] * 30]
+    scores = score(f"{FILE}:async_evaluate", *completions, timeout_s=1, on_error="skip")
+    assert totals(scores) == [None] + [1] * 30
+    assert time.monotonic() - start < 6
+
+
+def test_neither_start_up_nor_queueing_counts_against_the_limit(tmp_path):
+    (tmp_path / "r.py").write_text(
+        "import time\ntime.sleep(0.7)\ndef f(completion):\n    return time.sleep(0.2) or 1"
+    )
+    assert totals(score(f"{tmp_path}/r.py:f", *"abcd", timeout_s=0.5)) == [1] * 4
+
+
+def test_scores_stay_with_their_samples_and_a_cancelled_group_does_no_harm():
+    with ThreadPoolExecutor() as thread:
+        pool = thread.submit(RewardPool, RewardConfig(function=f"{FILE}:dawdle"), 2).result()
+
+    async def run():
+        group = attempts(*"0123")
+        tasks = [asyncio.create_task(pool.score(replace(ROW, answer=i), group)) for i in range(33)]
+        await tasks[0]
+        tasks.pop().cancel()
+        scores = await asyncio.gather(*tasks)
+        pool.close()
+        return scores
+
+    expected = [[100 * row + index for index in range(4)] for row in range(32)]
+    assert [totals(group) for group in asyncio.run(run())] == expected
+
+
+def test_processes_are_light_and_a_step_costs_little():
+    async def run():
+        pool = RewardPool(RewardConfig(function=f"{FILE}:heavy_modules"), 2)
+        assert totals(await pool.score(ROW, attempts("a"))) == [0]
+        start = time.monotonic()
+        await asyncio.gather(*(pool.score(ROW, attempts(*"01234567")) for _ in range(64)))
+        pool.close()
+        return time.monotonic() - start
+
+    assert asyncio.run(run()) < 1
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 20
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_a_stuck_reward_and_its_children_die_with_a_killed_parent(tmp_path):
+    pids = tmp_path / "pids"
+    script = (
+        "from rlhf.rewards import check; from rlhf.samples import Prompt\n"
+        "from rlhf.config.inputs import RewardConfig\n"
+        f"check(RewardConfig(function={FILE + ':spin'!r}), Prompt('', '', {str(pids)!r}), '')"
+    )
+    with subprocess.Popen([sys.executable, "-c", script]) as parent:
+        try:
+            wait_for(pids.exists)
+        finally:
+            parent.kill()
+    wait_for(lambda: all(gone(int(pid)) for pid in pids.read_text().split()))
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"function": "exact"}, r"line 4: the row has no answer.*data\.answer_key"),
+        ({"function": "gsm8k", "on_error": "skip"}, "no answer"),
+        ({"function": "gsm"}, "expected exact, gsm8k, math"),
+        ({"function": "missing.py:f"}, "there is no file"),
+        ({"function": f"{FILE}:native"}, "takes `level`, which is neither"),
+        ({"function": f"{FILE}:evaluate"}, "raised SyntaxError"),
+        ({"function": f"{FILE}:too_few"}, r"returned \[\] for 1 completions"),
+        ({"function": {"exact": 1}}, r"Weights go in reward\.weights"),
+        ({"weights": [1, 2]}, r"reward\.weights"),
+    ],
+)
+def test_the_trial_refuses_what_cannot_work(keys, message):
+    with pytest.raises(InputError, match=message):
+        rewards.check(RewardConfig(**keys), Prompt("d.jsonl line 4", "Q?"), "Q?")
+
+
+def test_the_trial_passes_what_can(caplog):
+    rewards.check(RewardConfig(), ROW, "Q?")
+    rewards.check(RewardConfig(function=f"{FILE}:evaluate", on_error="skip"), ROW, "Q?")
+    assert "SyntaxError" in caplog.text
+
+
+@pytest.fixture
+def server():
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            server.bodies.append(body)
+            self.send_response(503 if len(server.bodies) <= server.refusals else 200)
+            self.end_headers()
+            self.wfile.write(json.dumps({"rewards": [len(q) for q in body["query"]]}).encode())
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.bodies, server.url = [], f"http://127.0.0.1:{server.server_port}/get_reward"
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_server_is_asked_again_after_a_refusal(server):
+    server.refusals = 1
+    assert totals(score(server.url, "a", "bb")) == [9, 10]
+    queries = ["<user>Q?a", "<user>Q?bb"]
+    body = {"query": queries, "prompts": ["<user>Q?"] * 2, "labels": ["007"] * 2}
+    assert server.bodies == [body, body]
+
+
+def test_retries_are_bounded(server):
+    server.refusals = 100
+    with pytest.raises(RunError, match=r"get_reward on d\.jsonl line 4: the server answered 503"):
+        score(server.url, "a")
+    assert len(server.bodies) == 4
