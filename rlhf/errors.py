@@ -1,4 +1,4 @@
-"""The two ways in which a run fails."""
+"""The ways in which a run fails."""
 
 
 class InputError(ValueError):
@@ -10,3 +10,15 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """A failure while running whose message tells the whole story (exit status 1)."""
+
+
+class EngineDied(RunError):
+    """An engine's own process is gone, though the replica around it lives."""
+
+
+class Stopped(BaseException):
+    """SIGINT or SIGTERM asked the run to stop. Like KeyboardInterrupt, it is no failure."""
+
+    def __init__(self, signal: int) -> None:
+        super().__init__(signal)
+        self.signal = signal

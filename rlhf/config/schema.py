@@ -26,6 +26,7 @@ class AlgorithmConfig:
     importance_cap: float | None = key(
         2.0, "Caps the weight old/rollout; null turns the weight off", above=0
     )
+    importance_level: str = key("token", "One weight for each", choices=("token", "sequence"))
     kl_coef: float = key(0.001, "The pull towards the reference; 0 starts none", at_least=0)
     kl_in: str = key("loss", "Where the KL term goes", choices=("loss", "reward"))
     kl_estimator: str = key("k3", "k1 is for kl_in=reward only", choices=("k1", "k2", "k3"))
@@ -63,6 +64,8 @@ class ModelConfig:
     dtype: str = key(
         "auto", "auto is bf16 on a GPU, fp32 on a CPU", choices=("auto", "bf16", "fp32")
     )
+    lora_rank: int = key(0, "Train LoRA adapters of this rank; 0 trains every weight", at_least=0)
+    lora_alpha: float | None = key(None, "Null: twice the rank", above=0)
     trust_remote_code: bool = key(False, "Run code that comes with the model")
 
 
@@ -73,6 +76,7 @@ class ActorConfig:
     bundles: list[int] | None = key(None, "The bundle of each rank, in place of the preset's")
     zero_stage: int = key(2, "DeepSpeed's ZeRO stage", choices=(2, 3))
     shard_size: int | None = key(None, "FSDP ranks that share one copy. Null: all", at_least=1)
+    sequence_parallel: int = key(1, "Ranks that share each micro-batch (Ulysses)", at_least=1)
     offload: bool = key(False, "Keep the optimizer, and sharded parameters, in host memory")
     lr: float = key(1e-6, "AdamW's learning rate", at_least=0)
     betas: list[float] = key([0.9, 0.999], "AdamW's betas")
@@ -126,6 +130,9 @@ class RolloutConfig:
     top_k: int = key(0, "0 turns it off", at_least=0)
     max_staleness: int = key(0, "Steps that generation may run ahead of training", at_least=0)
     episode: str | None = key(None, "file.py:name of an async (prompt, generate) function")
+    tools: list[str] = key([], "file.py:name of each function that the model may call")
+    max_turns: int = key(4, "Replies in one episode with tools", at_least=1)
+    tool_timeout_s: float = key(30.0, "The limit for one tool call", above=0)
 
 
 @dataclass
@@ -143,6 +150,9 @@ class SyncConfig:
         "auto is ipc on shared GPUs, nccl between GPUs, gloo on CPUs",
         choices=("auto", "nccl", "gloo", "ipc", "ray"),
     )
+    ray_backend: str | None = key(
+        None, "For transport=ray. Null: nccl or gloo, by device", choices=("nccl", "gloo", "nixl")
+    )
     bucket_mib: float = key(512.0, "Weights move in buckets of this size", above=0)
     max_logprob_gap: float | None = key(
         0.5, "Stop if engine and trainer differ by more, on average", above=0
@@ -155,6 +165,10 @@ class RunConfig:
     steps: int = key(100, "Training steps; 0 only evaluates", at_least=0)
     seed: int = key(0, "Seeds data order, sampling and new weights", at_least=0)
     eval_every: int = key(10, "Steps between evaluations; 0: first and last only", at_least=0)
+    save_every: int = key(50, "Steps between checkpoints; 0: only at the end", at_least=0)
+    keep_checkpoints: int = key(2, "The newest ones that are kept; 0 saves none", at_least=0)
+    checkpoint_dir: str | None = key(None, "A folder or s3:// URL. Null: run.dir/checkpoints")
+    max_restarts: int = key(3, "Times that dead workers are replaced", at_least=0)
     saved_samples: int = key(256, "Samples a step that are written to samples/", at_least=0)
     loggers: list[str] = key([], "Any of tensorboard, wandb, mlflow")
     loop: str = key("rlhf.loop:train", "file.py:name of a function that takes a Run")

@@ -1,0 +1,2 @@
+# Group Relative Policy Optimization.
+name: grpo

@@ -1,0 +1,7 @@
+# GSPO: one ratio a sample. It differs from GRPO once a step has several updates.
+name: gspo
+loss: gspo
+aggregation: seq-mean-token-mean
+clip_low: 0.0003
+clip_high: 0.0004
+kl_coef: 0.0

@@ -1,0 +1,6 @@
+# Later entries win. The schema (rlhf/config/schema.py) holds every default.
+defaults:
+  - schema
+  - algorithm: grpo
+  - placement: shared
+  - _self_

@@ -1,0 +1,2 @@
+# Every role on the same bundles.
+name: shared

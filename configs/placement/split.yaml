@@ -1,0 +1,2 @@
+# The rollout replicas on bundles of their own.
+name: split

@@ -1,0 +1,33 @@
+"""Writes the small synthetic tasks beside this file. No row of a val file is in its train file."""
+
+import json
+import random
+from pathlib import Path
+
+NAMES = "Anna Ben Carla David Elena Frank Grace Henry Iris Jack Kate Leo Maria Nick Olga Paul"
+CITIES = "Paris Rome Berlin Madrid London Tokyo Cairo Lima Oslo Dublin Boston Sydney"
+EXAMPLE = [
+    {"role": "system", "content": "Output only the value."},
+    {"role": "user", "content": "I am 9. Age?"},
+    {"role": "assistant", "content": "9"},
+]
+
+
+def fact(rng: random.Random) -> dict:
+    name, age, city = rng.choice(NAMES.split()), rng.randint(18, 80), rng.choice(CITIES.split())
+    asked, answer = rng.choice([("name", name), ("age", str(age)), ("city", city)])
+    question = f"{name} is {age} and lives in {city}. What is the {asked}?"
+    return {"prompt": [*EXAMPLE, {"role": "user", "content": question}], "answer": answer}
+
+
+def write(name: str, make, train: int, val: int) -> None:
+    rng, rows = random.Random(0), {}
+    while len(rows) < train + val:
+        rows[json.dumps(make(rng)) + "\n"] = None
+    lines = list(rows)
+    Path(__file__).with_name(f"{name}_train.jsonl").write_text("".join(lines[:train]))
+    Path(__file__).with_name(f"{name}_val.jsonl").write_text("".join(lines[train:]))
+
+
+if __name__ == "__main__":
+    write("facts", fact, 256, 50)

@@ -1,0 +1,19 @@
+# The task that runs when data.train is not set: answer a question with the bare value.
+# SmolLM2-135M-Instruct learns it on two CPU cores in a few minutes.
+data:
+  train: ${here}/data/facts_train.jsonl
+  val: ${here}/data/facts_val.jsonl
+  prompts_per_step: 4
+  max_prompt_tokens: 256
+reward:
+  function: exact
+algorithm:
+  kl_coef: 0.0
+rollout:
+  samples_per_prompt: 8
+  max_new_tokens: 6
+actor:
+  lr: 2.0e-5
+run:
+  steps: 20
+  eval_every: 10

@@ -1,0 +1,60 @@
+"""Refuses combinations of keys that cannot work, whatever the cluster."""
+
+from collections.abc import Iterator
+
+from rlhf.config.keys import check_bounds
+from rlhf.config.schema import Config
+from rlhf.errors import InputError
+
+
+def check(config: Config) -> None:
+    check_bounds(config)
+    for fault in (*_algorithm_faults(config), *_worker_faults(config)):
+        raise InputError(fault)
+
+
+def _algorithm_faults(config: Config) -> Iterator[str]:
+    algorithm, rollout = config.algorithm, config.rollout
+    samples = config.data.prompts_per_step * rollout.samples_per_prompt
+    if algorithm.kl_coef and algorithm.kl_in == "loss" and algorithm.kl_estimator == "k1":
+        yield (
+            "algorithm.kl_estimator=k1 has no gradient on average, so it cannot be a loss. "
+            "Use k2 or k3, or algorithm.kl_in=reward"
+        )
+    if algorithm.kl_target is not None and not algorithm.kl_coef:
+        yield "algorithm.kl_target scales algorithm.kl_coef, which must then be above 0"
+    if algorithm.minibatches > samples:
+        yield f"algorithm.minibatches={algorithm.minibatches}: a step has only {samples} samples"
+    if algorithm.max_refills is not None and rollout.samples_per_prompt == 1:
+        yield (
+            "algorithm.max_refills drops groups with equal rewards, which is every group of one. "
+            "Raise rollout.samples_per_prompt"
+        )
+    if algorithm.overlong_buffer > rollout.max_new_tokens:
+        yield (
+            f"algorithm.overlong_buffer={algorithm.overlong_buffer} must not exceed "
+            f"rollout.max_new_tokens={rollout.max_new_tokens}"
+        )
+    if config.reward.function is None and config.reward.model is None and not rollout.episode:
+        yield "Nothing gives a reward: set reward.function or reward.model"
+
+
+def _worker_faults(config: Config) -> Iterator[str]:
+    actor, rollout = config.actor, config.rollout
+    if len(actor.betas) != 2 or not all(0 <= beta < 1 for beta in actor.betas):
+        yield f"actor.betas={actor.betas}: give two numbers, at least 0 and under 1"
+    if actor.backend != "deepspeed" and actor.deepspeed:
+        yield "actor.deepspeed has no effect with actor.backend=fsdp: remove one of them"
+    if actor.backend != "fsdp" and actor.shard_size is not None:
+        yield "actor.shard_size needs actor.backend=fsdp; DeepSpeed shards over all ranks"
+    if rollout.tools and rollout.episode:
+        yield "rollout.tools and rollout.episode each define the episode: set only one"
+    if config.placement.sleep and config.placement.overlap:
+        yield "placement.overlap=true needs the engine awake during training: unset placement.sleep"
+    if config.cluster.describe is not None and not config.run.dry:
+        yield "cluster.describe plans for a cluster that is not there: add run.dry=true"
+    if "CUDA_VISIBLE_DEVICES" in config.cluster.env:
+        yield (
+            "cluster.env.CUDA_VISIBLE_DEVICES: each worker gets its own. Export it before Ray "
+            "starts, or set cluster.gpus"
+        )

@@ -1,0 +1,161 @@
+"""Builds the config: schema, presets, the quick-start task, a recipe, overrides. Later ones win."""
+
+import difflib
+import re
+from pathlib import Path
+from typing import Any, cast
+
+import hydra
+import yaml
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from rlhf.config import keys
+from rlhf.config.checks import check
+from rlhf.config.schema import Config
+from rlhf.errors import InputError
+
+GROUPS = ("algorithm", "placement")
+_PACKAGE = Path(__file__).parents[1]
+_BUNDLED = _PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent  # Wheel, or checkout.
+CONFIGS, RECIPES = _BUNDLED / "configs", _BUNDLED / "recipes"
+_FIELDS = {name: field for name, _, field in keys.walk(Config())}
+
+Settings = dict[str, Any]
+"""Values by dotted key. `algorithm`, `placement` and `recipe` hold the name of a choice."""
+
+
+def compose(arguments: list[str]) -> Config:
+    """Turn command-line overrides into a checked config."""
+    overrides = dict(map(_parse, arguments))
+    recipe = _read_recipe(str(overrides.pop("recipe"))) if "recipe" in overrides else {}
+    _refuse_mixed_algorithms(recipe, overrides)
+    settings = recipe | overrides
+    if settings.get("data.train") is None:
+        settings.pop("data.train", None)
+        settings = _quick_start(settings) | settings
+    tree = _presets({group: str(settings.pop(group)) for group in GROUPS if group in settings})
+    for name, value in settings.items():
+        _assign(tree, name, value)
+    try:
+        config = cast(Config, OmegaConf.to_object(tree))
+    except OmegaConfBaseException as error:
+        raise InputError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+    check(config)
+    return config
+
+
+def bundled_recipes() -> list[str]:
+    return sorted(path.stem for path in RECIPES.glob("*.yaml"))
+
+
+def presets(group: str) -> list[str]:
+    return sorted(path.stem for path in (CONFIGS / group).glob("*.yaml"))
+
+
+def _parse(argument: str) -> tuple[str, Any]:
+    """Read one override in Hydra's grammar. Text outside that grammar needs no quotes."""
+    name, equals, text = argument.lstrip("+").partition("=")
+    if not equals or not name or name.startswith(("-", "~")):
+        raise InputError(f"{argument}: an override is written key=value; --help lists the keys")
+    try:
+        (override,) = OverridesParser.create().parse_overrides([f"key={text}"])
+    except HydraException as error:
+        if text.startswith(("[", "{")) and not _is_text(name):
+            raise InputError(f"{argument}: cannot read this list or map; quote its text") from error
+        return name, text
+    quoted = text.startswith(("'", '"'))
+    if override.is_sweep_override() or (_is_text(name) and not quoted and text != "null"):
+        return name, text
+    return name, override.value()
+
+
+def _is_text(name: str) -> bool:
+    declared = _FIELDS[name].type if name in _FIELDS else None
+    return declared in (str, str | None) or name.startswith("cluster.env.")
+
+
+def _read_recipe(name: str) -> Settings:
+    path = Path(name) if name.endswith((".yaml", ".yml")) else RECIPES / f"{name}.yaml"
+    if not path.is_file():
+        raise InputError(
+            f"recipe={name}: give the path of a .yaml file, or one of "
+            + ", ".join(bundled_recipes())
+        )
+    try:
+        tree = OmegaConf.to_container(OmegaConf.load(path))
+    except (yaml.YAMLError, OSError, UnicodeError, OmegaConfBaseException) as error:
+        raise InputError(f"recipe={name}: {error}") from error
+    if not isinstance(tree, dict):
+        raise InputError(f"recipe={name}: expected sections of keys, such as actor: {{lr: 1e-6}}")
+    here = path.parent.as_posix().replace("\\", "\\\\")
+    settings: Settings = {}
+    for section, values in _with_folder(tree, here).items():
+        if isinstance(values, dict):
+            settings |= {f"{section}.{key}": value for key, value in values.items()}
+        else:
+            settings[section] = values
+    for group in GROUPS:
+        if f"{group}.name" in settings:
+            settings[group] = settings.pop(f"{group}.name")
+    base = _read_recipe(str(settings.pop("recipe"))) if "recipe" in settings else {}
+    _refuse_mixed_algorithms(base, settings)
+    return base | settings
+
+
+def _with_folder(value: Any, here: str) -> Any:
+    """Put the recipe's own folder in place of `${here}`."""
+    if isinstance(value, dict):
+        return {_with_folder(k, here): _with_folder(v, here) for k, v in value.items()}
+    if isinstance(value, list):
+        return [_with_folder(item, here) for item in value]
+    return re.sub(r"\$\{here\}", here, value) if isinstance(value, str) else value
+
+
+def _quick_start(settings: Settings) -> Settings:
+    """The bundled task, with its learning rate and sizes. A chosen algorithm keeps its own keys."""
+    task = _read_recipe("quickstart")
+    chosen = settings.get("algorithm", "grpo") != "grpo"
+    return {k: v for k, v in task.items() if not (chosen and k.startswith("algorithm."))}
+
+
+def _refuse_mixed_algorithms(recipe: Settings, overrides: Settings) -> None:
+    kept = [name for name in recipe if name.startswith("algorithm.") and name not in overrides]
+    ours = recipe.get("algorithm", "grpo")
+    if kept and overrides.get("algorithm", ours) != ours:
+        raise InputError(
+            f"algorithm={overrides['algorithm']}: the recipe tunes {ours}, and its "
+            f"{', '.join(kept)} would stay in force. Override those too, or copy the recipe"
+        )
+
+
+def _presets(choices: dict[str, str]) -> DictConfig:
+    for group, choice in choices.items():
+        if choice not in presets(group):
+            raise InputError(f"{group}={choice}: choose one of {', '.join(presets(group))}")
+    ConfigStore.instance().store("schema", Config)
+    with hydra.initialize_config_dir(str(CONFIGS), version_base="1.3"):
+        return hydra.compose("config", [f"{group}={choice}" for group, choice in choices.items()])
+
+
+def _assign(tree: DictConfig, name: str, value: Any) -> None:
+    declared = ".".join(name.split(".")[:2])
+    if declared in (f"{group}.name" for group in GROUPS):
+        raise InputError(f"{name}: choose it with {name.removesuffix('.name')}={value}")
+    if declared not in _FIELDS or (name != declared and _FIELDS[declared].type != dict[str, Any]):
+        raise InputError(f"{name}: there is no such key. {_suggestion(name)}")
+    try:
+        OmegaConf.update(tree, name, value, merge=False, force_add=name != declared)
+    except (OmegaConfBaseException, TypeError) as error:
+        raise InputError(f"{name}={value}: {str(error).splitlines()[0]}") from error
+
+
+def _suggestion(name: str) -> str:
+    known = [*_FIELDS, *GROUPS, "recipe"]
+    same_ending = [key for key in known if key.split(".")[-1] == name.split(".")[-1]]
+    close = difflib.get_close_matches(name, known, 1, 0.8) or same_ending
+    close = close or difflib.get_close_matches(name, known, 1)
+    return f"Did you mean {' or '.join(close)}?" if close else "--help lists the keys."
