@@ -1,0 +1,1 @@
+"""Advantages, losses and KL as pure torch functions over live tokens."""

@@ -1,0 +1,107 @@
+"""Losses for each live token, and how they add up. Tensors are flat over the live tokens."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rlhf.config.schema import AlgorithmConfig
+
+
+@dataclass
+class Tokens:
+    """What a policy loss sees of a micro-batch."""
+
+    logprobs: Tensor
+    """The only field with a gradient."""
+    old_logprobs: Tensor
+    advantages: Tensor
+    sequence: Tensor
+    """Numbers the sample of each token. A sample is never split between micro-batches."""
+    config: AlgorithmConfig
+
+
+PolicyLoss = Callable[[Tokens], Tensor | tuple[Tensor, Tensor]]
+"""Gives the loss of each token and, if it likes, which tokens it clipped."""
+
+
+def sequence_sums(values: Tensor, sequence: Tensor) -> Tensor:
+    """For each token, the sum of `values` over its sample."""
+    size = int(sequence.max()) + 1 if len(sequence) else 0
+    return values.new_zeros(size).index_add(0, sequence, values)[sequence]
+
+
+def _ratio(tokens: Tokens) -> Tensor:
+    return (tokens.logprobs - tokens.old_logprobs).clamp(-20, 20).exp()
+
+
+def _clip(ratio: Tensor, config: AlgorithmConfig) -> Tensor:
+    return ratio.clamp(1 - config.clip_low, 1 + config.clip_high)
+
+
+def _surrogate(ratio: Tensor, tokens: Tokens) -> tuple[Tensor, Tensor]:
+    plain, bounded = -tokens.advantages * ratio, -tokens.advantages * _clip(ratio, tokens.config)
+    clipped = bounded > plain
+    return torch.where(clipped, bounded, plain), clipped
+
+
+def ppo(tokens: Tokens) -> tuple[Tensor, Tensor]:
+    losses, clipped = _surrogate(_ratio(tokens), tokens)
+    if tokens.config.dual_clip is not None:
+        cap = -tokens.advantages * tokens.config.dual_clip
+        losses = torch.where((tokens.advantages < 0) & (losses > cap), cap, losses)
+    return losses, clipped
+
+
+def gspo(tokens: Tokens) -> tuple[Tensor, Tensor]:
+    """One ratio a sample; each token's gradient goes through its own log-prob."""
+    change = (tokens.logprobs - tokens.old_logprobs).detach()
+    lengths = sequence_sums(torch.ones_like(change), tokens.sequence)
+    mean = sequence_sums(change, tokens.sequence) / lengths
+    log_ratio = tokens.logprobs - tokens.logprobs.detach() + mean
+    return _surrogate(log_ratio.clamp(max=10).exp(), tokens)
+
+
+def cispo(tokens: Tokens) -> tuple[Tensor, Tensor]:
+    """The clipped ratio is a constant weight, so clipped tokens keep their gradient."""
+    ratio = _ratio(tokens).detach()
+    weights = _clip(ratio, tokens.config)
+    return -weights * tokens.advantages * tokens.logprobs, weights != ratio
+
+
+POLICY_LOSSES: dict[str, PolicyLoss] = {"ppo": ppo, "gspo": gspo, "cispo": cispo}
+
+
+def value_loss(
+    values: Tensor, old_values: Tensor, returns: Tensor, clip: float | None
+) -> tuple[Tensor, Tensor]:
+    near = values if clip is None else values.clamp(old_values - clip, old_values + clip)
+    plain, bounded = (values - returns).square(), (near - returns).square()
+    clipped = bounded > plain
+    return torch.where(clipped, bounded, plain) / 2, clipped
+
+
+def importance_weights(
+    old_logprobs: Tensor, rollout_logprobs: Tensor, sequence: Tensor, cap: float, level: str
+) -> Tensor:
+    """Truncated old/rollout, which corrects for an engine that differs from the trainer."""
+    change = old_logprobs - rollout_logprobs
+    if level == "sequence":
+        change = sequence_sums(change, sequence)
+    return change.clamp(-20, 20).exp().clamp(max=cap)
+
+
+def total(losses: Tensor, sequence: Tensor, aggregation: str) -> Tensor:
+    """A micro-batch's share of the loss, before the one division by `denominator`."""
+    if aggregation == "seq-mean-token-mean":
+        losses = losses / sequence_sums(torch.ones_like(losses), sequence)
+    return losses.sum()
+
+
+def denominator(live: Sequence[int], aggregation: str, max_new_tokens: int) -> int:
+    """What divides the summed loss, from the live-token count of every sample in the update."""
+    if aggregation == "token-mean":
+        return sum(live)
+    samples = sum(count > 0 for count in live)
+    return samples * max_new_tokens if aggregation == "seq-mean-token-sum-norm" else samples

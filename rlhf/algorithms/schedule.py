@@ -1,0 +1,15 @@
+"""The learning-rate schedule."""
+
+import math
+
+
+def lr_factor(schedule: str, update: int, warmup: int, total: int) -> float:
+    """The share of the peak rate for an update, counted from 0. No update gets a rate of 0."""
+    if update < warmup:
+        return (update + 1) / warmup
+    progress = min((update - warmup) / max(total - warmup, 1), 1)
+    return {
+        "constant": 1.0,
+        "linear": 1 - progress,
+        "cosine": (1 + math.cos(math.pi * progress)) / 2,
+    }[schedule]
