@@ -1,0 +1,1 @@
+"""Plan, reserve, bind; and the worker groups that run on the bundles."""

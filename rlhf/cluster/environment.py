@@ -1,0 +1,67 @@
+"""The environment variables of workers, and keeping secrets out of what is saved or logged."""
+
+import os
+import re
+from dataclasses import dataclass
+from typing import Any
+
+FORWARDED = (
+    *("NCCL_", "GLOO_", "UCX_", "TORCH_", "TORCHINDUCTOR_", "PYTORCH_", "OMP_"),
+    *("VLLM_", "SGLANG_", "HF_", "TRANSFORMERS_"),
+)
+OF_ONE_NODE = ("NCCL_HOSTID", "VLLM_HOST_IP", "SGLANG_HOST_IP")
+_SECRET = re.compile(
+    r"(?i)(^|_)(token|secret|password|passwd|credentials?|(api|access)_?key)(_|$)|_KEY$"
+)
+_URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+@")
+QUIET = {
+    "DO_NOT_TRACK": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+
+
+@dataclass(frozen=True)
+class Environment:
+    given: dict[str, str]
+    """The user's. They are in place when the process starts."""
+    secrets: dict[str, str]
+    """The user's too, but sent as an argument, because Ray logs a `runtime_env`."""
+    defaults: dict[str, str]
+    """Ours. They never replace a variable that is set."""
+
+
+def for_workers(configured: dict[str, Any], one_node: bool) -> Environment:
+    """`configured` is `cluster.env`, which wins over the driver's exported variables."""
+    given = {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith(FORWARDED) and name not in OF_ONE_NODE
+    } | {name: str(value) for name, value in configured.items()}
+    secrets = {n: v for n, v in given.items() if _SECRET.search(n) or _URL_LOGIN.search(v)}
+    # SGLang would set this for itself alone, and both ends of an NCCL group must agree on it.
+    defaults = QUIET | {"NCCL_CUMEM_ENABLE": "0"}
+    if one_node:
+        defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+        defaults |= {"VLLM_HOST_IP": "127.0.0.1", "SGLANG_HOST_IP": "127.0.0.1"}
+    return Environment({n: v for n, v in given.items() if n not in secrets}, secrets, defaults)
+
+
+def nccl_settings() -> dict[str, str]:
+    """The variables of this process that every rank of an NCCL group must agree on."""
+    shared = "CUMEM_ENABLE NVLS_ENABLE P2P_DISABLE P2P_LEVEL SHM_DISABLE IB_DISABLE ALGO PROTO"
+    names = [f"NCCL_{name}" for name in shared.split()]
+    return {name: os.environ[name] for name in names if name in os.environ}
+
+
+def without_secrets(value: Any, name: str = "") -> Any:
+    """A copy of nested config with the values of secret-looking keys, and URL logins, hidden."""
+    if isinstance(value, dict):
+        return {without_secrets(k): without_secrets(v, str(k)) for k, v in value.items()}
+    if isinstance(value, list):
+        return [without_secrets(item, name) for item in value]
+    if _SECRET.search(name) and value is not None:
+        return "<hidden>"
+    return _URL_LOGIN.sub("<hidden>@", value) if isinstance(value, str) else value

@@ -1,0 +1,128 @@
+"""Worker groups: one Ray actor for each rank, on its bundles, seeing exactly their devices."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from rlhf.cluster import devices
+from rlhf.cluster.calls import Call, Calls, log_tail
+from rlhf.cluster.environment import Environment
+from rlhf.cluster.host import AsyncHost, Host, Seat, dump_stacks
+from rlhf.cluster.reservation import Reservation
+from rlhf.cluster.survey import on_nodes, working_dir
+
+Method = str | Callable[..., Any]
+
+
+@dataclass
+class Site:
+    """What every group of a run shares."""
+
+    reservation: Reservation
+    calls: Calls
+    environment: Environment
+    logs: Path
+    overlap: bool
+    pids: dict[str, Call] = field(default_factory=dict)
+
+    def stacks(self, seats: list[Seat]) -> str:
+        """Make these workers write their stacks to their logs, and quote those."""
+        notes = []
+        for seat in seats:
+            if (pid := self.pids.get(str(seat))) and pid.done:
+                node = self.reservation.layout.nodes[seat.bundles[0]]
+                (state,) = on_nodes([node.id], dump_stacks, pid.value)
+                notes.append(f"\n\n{seat} (process {pid.value}) is {state}.{log_tail(seat, 40)}")
+        return "".join(notes)
+
+    def seat(self, role: str, rank: int, size: int, bundles: list[int]) -> Seat:
+        layout = self.reservation.layout
+        node = layout.nodes[bundles[0]]
+        counts = Counter(other.id for other in layout.nodes)
+        sharers = counts[node.id] * (2 if self.overlap and layout.beside_rollout() else 1)
+        host = "127.0.0.1" if len(counts) == 1 else node.address
+        log = self.logs / f"{role}-{rank}.log"
+        return Seat(role, rank, size, node.address, host, bundles, sharers, log, working_dir())
+
+    def spawn(self, host: type, seat: Seat, **options: Any) -> Any:
+        """Workers ask Ray for nothing: the reservation holds their resources, so none can pend."""
+        visible = devices.mask([self.reservation.devices[bundle] for bundle in seat.bundles])
+        environment = replace(self.environment, given=self.environment.given | visible)
+        return (
+            ray.remote(host)
+            .options(
+                num_cpus=0,
+                scheduling_strategy=self.reservation.strategy(seat.bundles[0]),
+                runtime_env={"env_vars": environment.given},
+                **options,
+            )
+            .remote(seat, environment)
+        )
+
+
+class WorkerGroup:
+    """Calls return at once; `wait` gives their results, or the first error of any group."""
+
+    def __init__(self, site: Site, role: str, bundles: list[list[int]]) -> None:
+        self.site, self.role = site, role
+        self.seats = [site.seat(role, rank, len(bundles), b) for rank, b in enumerate(bundles)]
+        self.handles = [self._spawn(seat) for seat in self.seats]
+        self.before_call: Callable[[], None] = lambda: None
+        """Where the arbiter grants this group its turn."""
+
+    def __len__(self) -> int:
+        return len(self.seats)
+
+    def create(self, path: str, *args: Any) -> list[Call]:
+        """Build the worker `module:Class` on every rank, from its seat and `args`."""
+        self._recipe = path, *args
+        return [self._create(rank) for rank in range(len(self))]
+
+    def replace(self, rank: int) -> Call:
+        """End a rank, and build it anew. Only for ranks that share no process group."""
+        ray.kill(self.handles[rank])
+        self.wait([call for call in self.site.calls.open if call.seat is self.seats[rank]])
+        self.handles[rank] = self._spawn(self.seats[rank])
+        return self._create(rank)
+
+    def call(self, method: Method, *args: Any) -> list[Call]:
+        """Call a method, or a function that takes the worker first, on every rank."""
+        return self.scatter(method, [args] * len(self))
+
+    def scatter(self, method: Method, args: Sequence[tuple], bulk: bool = False) -> list[Call]:
+        """Like `call`, with arguments for each rank."""
+        self.before_call()
+        return [self.on(rank, method, *own, bulk=bulk) for rank, own in enumerate(args)]
+
+    def on(self, rank: int, method: Method, *args: Any, bulk: bool = False) -> Call:
+        """Call one rank, out of turn. With `bulk`, a second result stays in the object store."""
+        remote, calls, seat = self.handles[rank].call, self.site.calls, self.seats[rank]
+        name = getattr(method, "__name__", str(method))
+        if not bulk:
+            return calls.watch(remote.remote(method, *args), seat, name)
+        result, second = remote.options(num_returns=2).remote(method, *args)
+        return calls.watch(result, seat, name, second)
+
+    def each(self, method: Method, *args: Any) -> list[Call]:
+        """Like `call`, but out of turn: for work that the arbiter or a sync has scheduled."""
+        return [self.on(rank, method, *args) for rank in range(len(self))]
+
+    def wait(self, calls: list[Call]) -> list[Any]:
+        return self.site.calls.wait(calls)
+
+    def drain(self) -> None:
+        self.wait([call for call in self.site.calls.open if call.seat.role == self.role])
+
+    def _create(self, rank: int) -> Call:
+        handle, seat, calls = self.handles[rank], self.seats[rank], self.site.calls
+        self.site.pids[str(seat)] = calls.watch(handle.identify.remote(), seat, "start-up")
+        return calls.watch(handle.create.remote(*self._recipe), seat, "start-up")
+
+    def _spawn(self, seat: Seat) -> Any:
+        if self.role == "rollout":
+            return self.site.spawn(AsyncHost, seat, max_concurrency=100_000)
+        return self.site.spawn(Host, seat)

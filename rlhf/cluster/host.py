@@ -1,0 +1,99 @@
+"""The Ray actors that hold workers. They set the process up before any heavy import."""
+
+import faulthandler
+import os
+import pkgutil
+import signal
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from rlhf.cluster.environment import Environment
+from rlhf.errors import EngineDied
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A worker's place in the run."""
+
+    role: str
+    rank: int
+    size: int
+    node: str
+    """The node's address."""
+    host: str
+    """The address to listen on: loopback if the whole run is on one node."""
+    bundles: list[int]
+    sharers: int
+    """Workers that compute on this node at once, and so share its cores."""
+    log: Path
+    working_dir: str | None
+
+    def __str__(self) -> str:
+        noun = "replica" if self.role == "rollout" else "rank"
+        return f"{self.role} {noun} {self.rank} on node {self.node}"
+
+
+class Host:
+    """Runs calls one at a time, in the order they were made."""
+
+    def __init__(self, seat: Seat, environment: Environment) -> None:
+        self.seat = seat
+        seat.log.parent.mkdir(parents=True, exist_ok=True)
+        log = os.open(seat.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
+        for stream in (sys.stdout, sys.stderr):  # Child processes inherit these.
+            stream.flush()
+            os.dup2(log, stream.fileno())
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        faulthandler.register(signal.SIGUSR2, log, all_threads=True)
+        if seat.working_dir and os.path.isdir(seat.working_dir):
+            os.chdir(seat.working_dir)
+            sys.path.append(seat.working_dir)
+        os.environ.update(environment.secrets)
+        for name, value in environment.defaults.items():
+            os.environ.setdefault(name, value)
+        if "OMP_NUM_THREADS" not in environment.given:  # Ray has set it to 1.
+            cores = len(os.sched_getaffinity(0))
+            os.environ["OMP_NUM_THREADS"] = str(min(max(cores // seat.sharers, 1), 16))
+
+    def identify(self) -> int:
+        return os.getpid()
+
+    def create(self, path: str, *args: Any) -> None:
+        import torch
+
+        torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+        self.worker = pkgutil.resolve_name(path)(self.seat, *args)
+
+    def call(self, method: Any, *args: Any) -> Any:
+        """`method` is a name, or a function that takes the worker first."""
+        if callable(method):
+            return method(self.worker, *args)
+        return getattr(self.worker, method)(*args)
+
+
+class AsyncHost(Host):
+    """Runs the calls of a worker with async methods concurrently."""
+
+    async def call(self, method: Any, *args: Any) -> Any:
+        try:
+            return await super().call(method, *args)
+        except Exception as error:
+            if getattr(self.worker, "dead", False):
+                raise EngineDied(f"its engine's process is gone ({type(error).__name__})") from None
+            raise
+
+
+def dump_stacks(pid: int) -> str:
+    """Have a host on this node write its threads' stacks to its log. Gives the process's state."""
+    try:
+        os.kill(pid, signal.SIGUSR2)
+        time.sleep(0.3)
+        return psutil.Process(pid).status()
+    except (ProcessLookupError, psutil.NoSuchProcess):
+        return "gone"

@@ -1,0 +1,40 @@
+"""A cluster as the planner sees it."""
+
+import re
+from dataclasses import dataclass
+
+from rlhf.errors import InputError
+
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Node:
+    id: str
+    address: str
+    cpus: int
+    """Free CPUs. Every bundle takes one."""
+    gpus: int
+    """Free GPUs."""
+    busy_cpus: int = 0
+    busy_gpus: int = 0
+    gpu_bytes: int | None = None
+    """The memory of one GPU. None if there is no hardware, whatever Ray was told."""
+
+
+class ShortOfResources(InputError):
+    """A layout that more free CPUs or GPUs would make possible."""
+
+    def __init__(self, message: str, bundles: int, gpu: bool) -> None:
+        super().__init__(message)
+        self.bundles, self.gpu = bundles, gpu
+
+
+def described(text: str) -> list[Node]:
+    """The nodes that `cluster.describe` names, each with 8 CPUs a GPU."""
+    match = re.fullmatch(r"([1-9]\d*)x([1-9]\d*)x([1-9]\d*)", text.lower())
+    if not match:
+        raise InputError(f"cluster.describe={text}: write NODESxGPUSxGIB, such as 2x8x80")
+    count, gpus, gib = map(int, match.groups())
+    names = [f"node{i:0{len(str(count - 1))}}" for i in range(count)]
+    return [Node(name, name, 8 * gpus, gpus, gpu_bytes=gib * GIB) for name in names]

@@ -1,0 +1,129 @@
+"""The plan: every choice left open by the config, as a pure function of config and cluster."""
+
+from dataclasses import dataclass
+
+from rlhf.cluster import memory as memory_model
+from rlhf.cluster.layout import Layout, lay_out
+from rlhf.cluster.memory import Memory
+from rlhf.cluster.nodes import Node
+from rlhf.config.schema import Config
+from rlhf.errors import InputError
+from rlhf.models import Shape
+
+
+@dataclass(frozen=True)
+class Plan:
+    layout: Layout
+    memory: Memory
+    device: str
+    """`cuda` or `cpu`. GPUs that Ray counts but that have no hardware compute on the CPU."""
+    dtype: str
+    engine: str
+    transports: list[str]
+    """One for each replica."""
+    overlap: bool
+    """Whether training runs while replies are still being generated."""
+    compile: bool
+
+
+def make_plan(config: Config, nodes: list[Node], shapes: dict[str, Shape]) -> Plan:
+    """`shapes` holds the model of the actor and of every other role that the run needs."""
+    _check_heads(config, shapes)
+    layout = lay_out(config, nodes, [role for role in shapes if role != "actor"])
+    _check_ranks(config, layout)
+    device = "cuda" if layout.gpu and any(node.gpu_bytes for node in layout.nodes) else "cpu"
+    cuda = device == "cuda"
+    dtype = config.model.dtype.replace("auto", "bf16" if cuda else "fp32")
+    engine = config.rollout.engine.replace("auto", "vllm" if cuda else "transformers")
+    if engine == "transformers" and config.rollout.tensor_parallel > 1:
+        raise InputError(
+            f"rollout.tensor_parallel={config.rollout.tensor_parallel}: the transformers engine "
+            "runs on one device. Use rollout.engine=vllm or sglang, or rollout.tensor_parallel=1"
+        )
+    transports = _transports(config, layout, cuda)
+    memory = memory_model.choose(config, layout, shapes, dtype)
+    overlap = _overlap(config, layout, memory, cuda)
+    return Plan(
+        layout, memory, device, dtype, engine, transports, overlap, _compile(config, shapes, cuda)
+    )
+
+
+def _check_heads(config: Config, shapes: dict[str, Shape]) -> None:
+    shape, size = shapes["actor"], config.rollout.tensor_parallel
+    heads, kv = shape.heads, shape.kv_heads
+    possible = [n for n in range(1, heads + 1) if not (heads % n or (kv % n and n % kv))]
+    if size not in possible:
+        raise InputError(
+            f"rollout.tensor_parallel={size} does not divide the model's {heads} attention heads "
+            f"and {kv} key-value heads. These would work: {possible}"
+        )
+    size = config.actor.sequence_parallel
+    for role in ("actor", "critic", "reference"):
+        if role in shapes and (heads := shapes[role].heads) % size:
+            raise InputError(
+                f"actor.sequence_parallel={size} does not divide the {role}'s {heads} attention "
+                f"heads. These would work: {[n for n in range(1, heads + 1) if not heads % n]}"
+            )
+
+
+def _check_ranks(config: Config, layout: Layout) -> None:
+    for role, bundles in layout.trainers.items():
+        for key in ("shard_size", "sequence_parallel"):
+            size = getattr(config.actor, key) or 1
+            if role != "reward" and len(bundles) % size:
+                raise InputError(
+                    f"actor.{key}={size} must divide the {role}'s {len(bundles)} ranks. "
+                    f"Set it to 1 or {len(bundles)}, or change actor.ranks"
+                )
+
+
+def _transports(config: Config, layout: Layout, cuda: bool) -> list[str]:
+    asked, actor = config.sync.transport, layout.trainers["actor"]
+    if asked == "nccl" and not cuda:
+        raise InputError("sync.transport=nccl needs GPUs, and this run has none. Use gloo or auto")
+    served = set(actor)
+    occupied, chosen = {actor[0]}, []  # The group's first rank is the actor's first.
+    for number, bundles in enumerate(layout.replicas):
+        beside = served.issuperset(bundles)
+        automatic = ("ipc" if beside else "nccl") if cuda else "gloo"
+        transport = automatic if asked == "auto" else asked
+        if transport == "ipc" and not beside:
+            raise InputError(
+                f"sync.transport=ipc needs an actor rank on every bundle of replica {number} "
+                f"({bundles}), but the actor has {actor}. Use sync.transport=auto"
+            )
+        if cuda and transport in ("nccl", "ray"):
+            if clash := occupied.intersection(bundles):
+                raise InputError(
+                    f"sync.transport={asked} puts two ranks of one NCCL group on one GPU: replica "
+                    f"{number} shares bundle {min(clash)} with the sender or another replica. "
+                    "Use placement=split, or sync.transport=auto with an actor rank on every "
+                    "bundle of that replica"
+                )
+            occupied.update(bundles)
+        chosen.append(transport)
+    return chosen
+
+
+def _overlap(config: Config, layout: Layout, memory: Memory, cuda: bool) -> bool:
+    shared = {b for role in layout.beside_rollout() for b in layout.trainers[role]}
+    interleaved = len(shared & layout.rollout_bundles) > 1
+    if config.placement.overlap and interleaved and cuda:
+        raise InputError(
+            "placement.overlap=true: roles that share several GPUs must take turns, because "
+            "their collectives would stall each other. Use placement=split"
+        )
+    if config.placement.overlap is not None:
+        return config.placement.overlap
+    pays = cuda or config.rollout.max_staleness > 0
+    return not shared or (pays and not interleaved and not memory.sleep)
+
+
+def _compile(config: Config, shapes: dict[str, Shape], cuda: bool) -> bool:
+    """Compiling takes about half a minute, which a small model or batch never earns back."""
+    actor, rollout = config.actor, config.rollout
+    if actor.compile is not None:
+        return actor.compile
+    tokens = config.data.prompts_per_step * rollout.samples_per_prompt * rollout.max_new_tokens
+    plain = actor.backend == "deepspeed" and actor.zero_stage == 2 and actor.sequence_parallel == 1
+    return cuda and plain and tokens * shapes["actor"].parameters > 1e14

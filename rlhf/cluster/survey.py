@@ -1,0 +1,68 @@
+"""Asks the live cluster what it has, and waits for it if it can still grow."""
+
+import os
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import ray
+from ray._private import state  # Ray has no public call for the free resources of each node.
+from ray.autoscaler.sdk import request_resources
+
+from rlhf.cluster import devices
+from rlhf.cluster.nodes import Node, ShortOfResources
+from rlhf.errors import RunError
+
+T = TypeVar("T")
+RELEASE_S = 8
+"""The wait for resources in use, which a job that has just ended may still hold."""
+
+
+def on_nodes(ids: list[str], function: Callable[..., T], *args: Any) -> list[T]:
+    """Run a function once on each node, even on one with no free CPU."""
+    task = ray.remote(num_cpus=0, max_retries=0)(function)
+    calls = [task.options(label_selector={"ray.io/node-id": id}).remote(*args) for id in ids]
+    try:
+        return ray.get(calls, timeout=180)
+    except ray.exceptions.RayError as error:
+        raise RunError(f"A node failed a first check; is rlhf installed on it?\n{error}") from error
+
+
+def survey() -> list[Node]:
+    alive = [node for node in ray.nodes() if node["Alive"]]
+    with_gpus = [node["NodeID"] for node in alive if node["Resources"].get("GPU")]
+    sizes = dict(zip(with_gpus, on_nodes(with_gpus, devices.gpu_bytes), strict=True))
+    available = state.available_resources_per_node()
+    nodes = []
+    for node in alive:
+        id, total = node["NodeID"], node["Resources"]
+        cpus, gpus = (int(available.get(id, {}).get(name, 0)) for name in ("CPU", "GPU"))
+        busy = int(total.get("CPU", 0)) - cpus, int(total.get("GPU", 0)) - gpus
+        nodes.append(Node(id, node["NodeManagerAddress"], cpus, gpus, *busy, sizes.get(id)))
+    return nodes
+
+
+def when_ready(plan: Callable[[list[Node]], T], timeout_s: float, say: Callable[[str], None]) -> T:
+    """Plan for the live cluster. A shortage is waited out only if it can pass."""
+    began, told = time.monotonic(), -60.0
+    while True:
+        nodes = survey()
+        try:
+            return plan(nodes)
+        except ShortOfResources as short:
+            waited = time.monotonic() - began
+            most = state.state.get_max_resources_from_cluster_config() or {}
+            grows = most.get("GPU" if short.gpu else "CPU", 0) >= short.bundles
+            busy = any(node.busy_cpus or node.busy_gpus for node in nodes)
+            if waited >= min(timeout_s, float("inf") if grows else RELEASE_S * busy):
+                raise
+            if grows and waited - told >= 30:
+                request_resources(bundles=[{"CPU": 1, "GPU": int(short.gpu)}] * short.bundles)
+                say(f"Waiting for the cluster to grow ({waited:.0f} of {timeout_s:.0f} s): {short}")
+                told = waited
+            time.sleep(1)
+
+
+def working_dir() -> str | None:
+    """Where workers go so that relative paths mean the same. None if Ray ships a copy there."""
+    return None if ray.get_runtime_context().runtime_env.get("working_dir") else os.getcwd()
