@@ -1,0 +1,1 @@
+"""Moves the actor's weights to the engines in buckets, and proves that they arrived."""
