@@ -1,0 +1,81 @@
+"""Saves from the driver: training waits only for the copy to host memory."""
+
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from threading import Event
+from typing import Any
+
+import ray
+
+from rlhf.checkpoints.store import Store
+from rlhf.cluster.calls import Call, WorkerError
+from rlhf.cluster.groups import WorkerGroup
+from rlhf.errors import RunError
+
+
+class Saver:
+    def __init__(
+        self, store: Store, groups: list[WorkerGroup], keep: int, timeout_s: float
+    ) -> None:
+        self._store, self._groups, self._keep, self._timeout_s = store, groups, keep, timeout_s
+        self._publisher, self._closing = ThreadPoolExecutor(1), Event()
+        self._pending: Future[None] | None = None
+
+    def save(self, step: int, state: dict[str, Any]) -> None:
+        self.finish()
+        try:
+            folder = self._store.begin(step)
+        except OSError as error:
+            raise self._failure(step, error) from error
+        for group in self._groups:
+            group.wait(group.call("save", folder))
+        self._pending = self._publisher.submit(self._publish, step, state)
+
+    def check(self) -> None:
+        """Raise if the last save has failed."""
+        if self._pending is not None and self._pending.done():
+            self.finish()
+
+    def finish(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            pending.result()
+
+    def close(self) -> None:
+        """Give up on a save that is not whole yet."""
+        self._closing.set()
+        self._publisher.shutdown()
+
+    def _publish(self, step: int, state: dict[str, Any]) -> None:
+        """Asks the ranks between their other calls, so that none of them waits for its disk."""
+        waiting = [(g, rank) for g in self._groups for rank in range(len(g))]
+        files: dict[str, int] = {}
+        deadline = time.monotonic() + self._timeout_s
+        try:
+            for group, rank in waiting:
+                while (written := self._ask(group, rank, deadline)) is None:
+                    if self._closing.wait(0.05):
+                        return
+                files |= written
+            self._store.publish(step, state | {"files": files}, self._keep)
+        except (OSError, ray.exceptions.RayTaskError) as error:
+            if step not in self._store.published():
+                self._store.discard(step)
+            raise self._failure(step, getattr(error, "cause", error)) from error
+
+    def _ask(self, group: WorkerGroup, rank: int, deadline: float) -> dict[str, int] | None:
+        answer = group.handles[rank].call.remote("saved")
+        while not ray.wait([answer], timeout=0.2)[0] and not self._closing.is_set():
+            if time.monotonic() > deadline:
+                break
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"{group.seats[rank]} took more than run.stall_s")
+        try:
+            return None if self._closing.is_set() else ray.get(answer)
+        except ray.exceptions.RayActorError as error:
+            raise WorkerError(Call(group.seats[rank], "save"), error) from None
+
+    def _failure(self, step: int, error: Any) -> RunError:
+        return RunError(
+            f"Saving {self._store.folder(step)} failed: {error}. Earlier checkpoints are intact"
+        )

@@ -1,0 +1,1 @@
+"""Actor, critic and reference: the workers, and the driver side that feeds them."""

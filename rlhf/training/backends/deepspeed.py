@@ -1,0 +1,111 @@
+"""DeepSpeed ZeRO 2 and 3."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from omegaconf import OmegaConf
+from torch import Tensor
+
+from rlhf.cluster.memory import REDUCE_BUCKET
+from rlhf.training.backends import STATE, Setup, adamw, moments, start_adam
+from rlhf.training.network import Network
+
+
+class Trainer:
+    def __init__(self, network: Network, setup: Setup) -> None:
+        os.environ["DS_ACCELERATOR"] = setup.device.type  # Read at import.
+        import deepspeed
+
+        # On a CPU this optional extension takes two minutes to compile; gloo does its work.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        deepspeed.init_distributed()
+        self._deepspeed = deepspeed
+        self._sharded = setup.config.zero_stage == 3
+        self._parameters = dict(network.named_parameters())
+        self._adam = adamw(network, setup.config)
+        config = _config(setup, sum(p.numel() for p in network.parameters() if p.requires_grad))
+        if self._sharded:  # Moves and shards one parameter at a time.
+            deepspeed.zero.Init(module=network, config_dict_or_path=config)
+            for buffer in network.buffers():
+                buffer.data = buffer.data.to(setup.device)
+        self._engine, self._zero, *_ = deepspeed.initialize(
+            model=network, optimizer=self._adam, config=config
+        )
+        self._masters = (
+            self._zero.fp32_partitioned_groups_flat
+            if self._sharded
+            else self._zero.single_partition_of_fp32_groups
+        )
+
+    def __call__(self, *args: Any) -> tuple[Tensor, ...]:
+        return self._engine(*args)
+
+    def backward(self, loss: Tensor) -> None:
+        self._engine.backward(loss)
+
+    def step(self, lr: float, denominator: int) -> float:
+        """DeepSpeed averages over ranks, and divides by the loss scale before it clips."""
+        for group in self._adam.param_groups:
+            group["lr"] = lr
+        self._zero.override_loss_scale(denominator / dist.get_world_size())
+        self._engine.step()
+        self._zero.override_loss_scale(1.0)
+        return float("inf") if self._zero.overflow else float(self._engine.get_global_grad_norm())
+
+    @contextlib.contextmanager
+    def gathered(self, names: list[str]) -> Iterator[dict[str, Tensor]]:
+        parameters = [self._parameters[name] for name in names]
+        with self._deepspeed.zero.GatheredParameters(parameters, enabled=self._sharded):
+            yield {name: p.data for name, p in zip(names, parameters, strict=True)}
+
+    def get_state(self, name: str) -> dict[str, Tensor]:
+        parameter, utils = self._parameters[name], self._deepspeed.utils
+        state = {key: utils.safe_get_full_optimizer_state(parameter, key) for key in STATE[1:]}
+        return state | {"weight": utils.safe_get_full_fp32_param(parameter)}
+
+    def set_state(self, name: str, state: dict[str, Tensor]) -> None:
+        parameter, utils = self._parameters[name], self._deepspeed.utils
+        utils.safe_set_full_fp32_param(parameter, state["weight"])
+        for key in STATE[1:]:
+            utils.safe_set_full_optimizer_state(parameter, state[key], key)
+        with self._deepspeed.zero.GatheredParameters([parameter], 0, enabled=self._sharded):
+            parameter.data.copy_(state["weight"])
+
+    def set_updates(self, count: int) -> None:
+        start_adam(self._adam, self._masters, count)
+        if not self._sharded:
+            self._zero._lazy_init_hp_params_optimizer_state()
+
+    def weight_memory(self) -> list[Tensor]:
+        return [p.ds_tensor if self._sharded else p for p in self._parameters.values()]
+
+    def optimizer_memory(self) -> list[Tensor]:
+        gradients = [self._zero.grad_partitions_flat_buffer] if self._sharded else []
+        return [*self._masters, *moments(self._adam), *gradients]
+
+
+def _config(setup: Setup, trained: int) -> dict[str, Any]:
+    actor = setup.config
+    zero: dict[str, Any] = {
+        "stage": actor.zero_stage,
+        "reduce_bucket_size": min(REDUCE_BUCKET, trained),
+        "overlap_comm": False,
+    }
+    if actor.offload:
+        host = {"device": "cpu", "pin_memory": setup.device.type == "cuda"}
+        zero["offload_optimizer"] = host
+        zero |= {"offload_param": host} if actor.zero_stage == 3 else {}
+    ours = {
+        "train_micro_batch_size_per_gpu": 1,  # Required, and unused: batches are ragged.
+        "managed_gradient_accumulation": False,
+        "gradient_clipping": actor.max_grad_norm,
+        "bf16": {"enabled": setup.dtype == torch.bfloat16, "check_grad_overflow": True},
+        "data_types": {"grad_accum_dtype": "fp32"},
+        "zero_optimization": zero,
+        "zero_force_ds_cpu_optimizer": False,  # That one needs a compiler on every node.
+    }
+    return OmegaConf.to_container(OmegaConf.merge(ours, actor.deepspeed))  # type: ignore[return-value]

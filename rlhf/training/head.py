@@ -1,0 +1,96 @@
+"""Log-probs and entropy from hidden states, without a whole tokens x vocabulary tensor."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from rlhf.cluster.memory import HEAD_CHUNK
+
+CPU_CHUNK = 2**23
+
+
+def _scores(logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Log-prob of the target, entropy and log-normaliser of each row."""
+    scaled = logits.float() / temperature
+    normaliser = scaled.logsumexp(-1)
+    logprobs = scaled - normaliser[:, None]
+    chosen = logits.gather(-1, targets[:, None])[:, 0].float() / temperature - normaliser
+    return chosen, -(logprobs.exp() * logprobs).sum(-1), normaliser
+
+
+def _logit_gradient(
+    logits: Tensor, targets: Tensor, saved: Tensor, temperature: float, with_entropy: bool
+) -> Tensor:
+    """`saved` has four rows: normaliser, entropy, and the gradients of log-prob and entropy."""
+    normaliser, entropy, d_logprob, d_entropy = saved[:, :, None]
+    logprobs = logits.float() / temperature - normaliser
+    pull = d_logprob + d_entropy * (logprobs + entropy) if with_entropy else d_logprob
+    is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
+    gradient = torch.where(is_target, d_logprob, 0) - logprobs.exp() * pull
+    return (gradient / temperature).to(logits.dtype)
+
+
+class _Chunked(torch.autograd.Function):
+    """Keeps no logits: the backward pass computes each chunk's again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, head: "Head"
+    ) -> tuple[Tensor, Tensor]:
+        found = hidden.new_empty(3, len(hidden), dtype=torch.float32)
+        for rows in head.chunks(hidden):
+            logits = linear(hidden[rows].detach(), weight, bias)
+            found[:, rows] = torch.stack(head.scores(logits, targets[rows], head.temperature))
+        ctx.head = head
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(hidden, weight, bias, targets, found)
+        return found[0].clone(), found[1].clone()
+
+    @staticmethod
+    def backward(ctx: Any, d_logprob: Tensor | None, d_entropy: Tensor | None) -> tuple[Any, ...]:
+        hidden, weight, bias, targets, found = ctx.saved_tensors
+        head, (_, trains_weight, trains_bias, *_) = ctx.head, ctx.needs_input_grad
+        incoming = [torch.zeros_like(found[0]) if d is None else d for d in (d_logprob, d_entropy)]
+        saved = torch.stack([found[2], found[1], *incoming])
+        d_hidden = torch.empty_like(hidden)
+        d_weight = torch.zeros_like(weight, dtype=torch.float32) if trains_weight else None
+        d_bias = torch.zeros_like(bias, dtype=torch.float32) if trains_bias else None
+        for rows in head.chunks(hidden):
+            d_logits = head.logit_gradient(
+                linear(hidden[rows], weight, bias),
+                targets[rows],
+                saved[:, rows].contiguous(),
+                head.temperature,
+                d_entropy is not None,
+            )
+            d_hidden[rows] = d_logits @ weight
+            if d_weight is not None:
+                d_weight += d_logits.T @ hidden[rows]
+            if d_bias is not None:
+                d_bias += d_logits.sum(0)
+        return d_hidden, d_weight, d_bias, None, None
+
+
+class Head(nn.Module):
+    """Replaces the model's output layer, so that a back end gathers its weight as usual."""
+
+    def __init__(self, layer: nn.Linear, temperature: float, compiled: bool = False) -> None:
+        super().__init__()
+        self.weight, self.bias, self.temperature = layer.weight, layer.bias, temperature
+        self.vocabulary = len(layer.weight)
+        self.scores: Any = torch.compile(_scores, dynamic=True) if compiled else _scores
+        self.logit_gradient: Any = (
+            torch.compile(_logit_gradient, dynamic=True) if compiled else _logit_gradient
+        )
+
+    def chunks(self, hidden: Tensor) -> list[slice]:
+        size = max((HEAD_CHUNK if hidden.is_cuda else CPU_CHUNK) // self.vocabulary, 1)
+        return [slice(start, start + size) for start in range(0, len(hidden), size)]
+
+    def forward(self, hidden: Tensor, targets: Tensor | None = None) -> Any:
+        """Log-probs and entropies; or, called by the model itself with no targets, logits."""
+        if targets is None:
+            return linear(hidden, self.weight, self.bias)
+        return _Chunked.apply(hidden, self.weight, self.bias, targets, self)

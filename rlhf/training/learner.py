@@ -1,0 +1,180 @@
+"""The driver's side of training: deals samples to the ranks in rounds, and runs the updates."""
+
+import math
+import random
+import statistics
+from collections import defaultdict
+
+from rlhf.algorithms import kl, losses
+from rlhf.algorithms.algorithm import Algorithm
+from rlhf.algorithms.schedule import lr_factor
+from rlhf.cluster.calls import Call
+from rlhf.cluster.groups import WorkerGroup
+from rlhf.config.schema import Config
+from rlhf.errors import RunError
+from rlhf.samples import Batch, by_group
+from rlhf.training import packing
+
+MAX_SKIPPED = 3
+"""Updates in a row with a gradient that is not finite, after which the run stops."""
+
+
+class Feeder:
+    """Cuts samples into micro-batches for one group."""
+
+    def __init__(
+        self, group: WorkerGroup, budget: int, sequence_parallel: int, packed: bool
+    ) -> None:
+        self.group, self._copies = group, sequence_parallel
+        self._layout = len(group) // sequence_parallel, budget, packed
+        self._waiting: dict[bool, Batch] = {True: [], False: []}
+
+    def annotate(self, batch: Batch, field: str, method: str = "annotate") -> None:
+        shares = packing.all_rounds(batch, *self._layout)
+        calls = self._send(method, shares, field, bulk=True)
+        for share, call in zip(shares, calls[:: self._copies], strict=False):
+            for micro_batch in share:
+                for sample in micro_batch:
+                    sample.parts += (call.bulk,)
+
+    def learn(self, samples: Batch, kl_coef: float, backward: bool) -> None:
+        """Send the rounds that are full, and keep the rest."""
+        waiting = self._waiting[backward] + samples
+        shares, self._waiting[backward] = packing.full_rounds(waiting, *self._layout)
+        self._send("learn", shares, kl_coef, backward)
+
+    def step(self, lr: float, denominator: int, kl_coef: float) -> list[Call]:
+        for backward, samples in self._waiting.items():
+            self._send("learn", packing.all_rounds(samples, *self._layout), kl_coef, backward)
+            samples.clear()
+        return self.group.call("step", lr, denominator)
+
+    def _send(
+        self, method: str, shares: packing.Shares, *args: object, bulk: bool = False
+    ) -> list[Call]:
+        if not shares[0]:
+            return []
+        each = [(share, *args) for share in shares for _ in range(self._copies)]
+        return self.group.scatter(method, each, bulk)
+
+
+class Learner:
+    def __init__(self, config: Config, algorithm: Algorithm, feeders: dict[str, Feeder]) -> None:
+        self.config, self.algorithm, self.feeders = config, algorithm, feeders
+        self.kl_coef = config.algorithm.kl_coef
+        self.version = 0
+        """Steps of updates taken: the version of the actor's weights."""
+        self.updates = {role: 0 for role in ("actor", "critic") if role in feeders}
+        """Optimizer steps that were applied."""
+        self._given: Batch = []
+        self._skipped = dict.fromkeys(self.updates, 0)
+
+    def annotate(self, batch: Batch) -> None:
+        feeders = self.feeders
+        if "reference" in feeders:
+            feeders["reference"].annotate(batch, "reference_logprobs")
+        elif self.algorithm.needs_reference:
+            feeders["actor"].annotate(batch, "reference_logprobs", "annotate_as_base")
+        if "critic" in feeders:
+            feeders["critic"].annotate(batch, "old_values")
+        if self.algorithm.needs_old_logprobs:
+            feeders["actor"].annotate(batch, "old_logprobs")
+
+    def advantages(self, batch: Batch) -> None:
+        if not self.algorithm.reads_tokens:
+            for group in by_group(batch):
+                found = self.algorithm.group_advantages([sample.reward for sample in group])
+                for sample, advantage in zip(group, found, strict=True):
+                    sample.advantage = advantage
+        elif any(sample.live for sample in batch):
+            actor = self.feeders["actor"].group
+            call = actor.on(0, "advantages", batch, self.kl_coef, bulk=True)
+            for sample, mean in zip(batch, actor.wait([call])[0], strict=True):
+                sample.advantage, sample.parts = mean, (*sample.parts, call.bulk)
+
+    def learn(self, batch: Batch) -> None:
+        masked = self.config.algorithm.mask_truncated
+        batch = [s for s in batch if s.live and not (masked and s.finish_reason == "length")]
+        self._given += batch
+        if self.algorithm.updates == 1:
+            self._feed(batch)
+
+    def update(self) -> dict[str, float]:
+        """Finish the step's updates. Metrics are means over them."""
+        given, self._given = self._given, []
+        seen: dict[str, list[float]] = defaultdict(list)
+        for number, minibatch in enumerate(self._minibatches(given)):
+            if self.algorithm.updates > 1:
+                self._feed(minibatch)
+            for name, value in self._step(minibatch, number).items():
+                seen[name].append(value)
+        metrics = {name: statistics.fmean(values) for name, values in seen.items()}
+        if "actor/logprob_gap" in metrics:
+            metrics["rollout/logprob_gap"] = metrics.pop("actor/logprob_gap")
+        config = self.config.algorithm
+        if config.kl_target is not None and "actor/kl" in metrics:
+            metrics["actor/kl_coef"] = self.kl_coef
+            self.kl_coef = kl.adapt(
+                self.kl_coef, metrics["actor/kl"], config.kl_target, len(given), config.kl_horizon
+            )
+        self.version += 1
+        return metrics
+
+    def _learning(self) -> list[str]:
+        warming = "critic" in self.updates and self.version < self.config.critic.warmup_steps
+        return ["critic"] if warming else list(self.updates)
+
+    def _feed(self, batch: Batch) -> None:
+        idle = self.algorithm.ignores_zero_advantage
+        for role in self._learning():
+            feeder = self.feeders[role]
+            feeder.learn([s for s in batch if s.advantage or not idle], self.kl_coef, True)
+            feeder.learn([s for s in batch if idle and not s.advantage], self.kl_coef, False)
+
+    def _minibatches(self, given: Batch) -> list[Batch]:
+        if self.algorithm.updates == 1:
+            return [given] if given else []
+        rng = random.Random(f"{self.config.run.seed} {self.version}")
+        ordered, count = sorted(given, key=lambda s: s.id), self.config.algorithm.minibatches
+        shuffles = [rng.sample(ordered, len(ordered)) for _ in range(self.config.algorithm.epochs)]
+        parts = (shuffled[i::count] for shuffled in shuffles for i in range(count))
+        return [sorted(part, key=lambda s: s.id) for part in parts if part]
+
+    def _step(self, minibatch: Batch, number: int) -> dict[str, float]:
+        config, live = self.config, [sample.live for sample in minibatch]
+        denominator = losses.denominator(
+            live, config.algorithm.aggregation, config.rollout.max_new_tokens
+        )
+        rates = {role: self._lr(role, number) for role in self._learning()}
+        calls = {r: self.feeders[r].step(lr, denominator, self.kl_coef) for r, lr in rates.items()}
+        metrics = {}
+        for role, lr in rates.items():
+            ranks = self.feeders[role].group.wait(calls[role])
+            for name in ranks[0]:
+                divisor = denominator if name == "loss" else sum(live)
+                metrics[f"{role}/{name}"] = sum(sums[name] for sums in ranks) / divisor
+            metrics |= {f"{role}/grad_norm": ranks[0]["grad_norm"], f"{role}/lr": lr}
+            self._count(role, math.isfinite(ranks[0]["grad_norm"]))
+        return metrics
+
+    def _lr(self, role: str, number: int) -> float:
+        """The actor's schedule starts when the critic's warm-up ends."""
+        config, each = self.config, self.algorithm.updates
+        late = config.critic.warmup_steps if role == "actor" and "critic" in self.updates else 0
+        factor = lr_factor(
+            config.actor.schedule,
+            (self.version - late) * each + number,
+            config.actor.warmup_steps * each,
+            (config.run.steps - late) * each,
+        )
+        return factor * getattr(config, role).lr
+
+    def _count(self, role: str, applied: bool) -> None:
+        self.updates[role] += applied
+        self._skipped[role] = 0 if applied else self._skipped[role] + 1
+        if self._skipped[role] >= MAX_SKIPPED:
+            raise RunError(
+                f"The {role}'s gradient was not finite in {MAX_SKIPPED} updates in a row, which "
+                f"were skipped. Lower {role}.lr, and check the scale of the rewards and any "
+                "loss of your own"
+            )
