@@ -1,0 +1,118 @@
+"""From a config to a finished run: check, plan, start, loop, shut down."""
+
+import contextlib
+import json
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+
+from omegaconf import OmegaConf
+
+from rlhf.checkpoints.store import Checkpoint, Store
+from rlhf.cluster import connect, environment, nodes, plan_view, survey
+from rlhf.cluster.calls import WorkerError
+from rlhf.cluster.plan import Plan, make_plan
+from rlhf.cluster.reservation import Reservation
+from rlhf.config.schema import Config
+from rlhf.errors import Stopped
+from rlhf.launch import folder as folders
+from rlhf.launch import preflight, start
+from rlhf.launch.signals import StopSignal
+from rlhf.reporting import Reporter
+from rlhf.reporting.text import printable
+from rlhf.run import Parts, Run
+
+
+def say(text: str) -> None:
+    print(printable(text), flush=True)
+
+
+def launch(config: Config) -> None:
+    task = preflight.check(config, say)
+    if config.cluster.describe is not None:
+        plan = make_plan(config, nodes.described(config.cluster.describe), task.shapes)
+        say(f"{plan_view.as_text(plan)}\n{task.preview}")
+        return
+    with connect.connected(config.cluster.address):
+        if config.run.dry:
+            say(f"{plan_view.as_text(_plan(config, task))}\n{task.preview}")
+            return
+        plan = _plan(config, task)
+        preflight.check_engine(config, plan)
+        with folders.claimed(config, task.identity, say) as folder, StopSignal(say) as stop:
+            restarts = _Restarts(config.run.max_restarts)
+            while True:
+                try:
+                    return _attempt(config, task, plan, folder, stop, restarts)
+                except WorkerError as error:
+                    restarts.spend(error, "Restarting from the last checkpoint", say)
+                plan = _plan(config, task)
+
+
+def _plan(config: Config, task: preflight.Task) -> Plan:
+    return survey.when_ready(
+        lambda found: make_plan(config, found, task.shapes), config.cluster.timeout_s, say
+    )
+
+
+class _Restarts:
+    def __init__(self, limit: int) -> None:
+        self.limit, self.used = limit, 0
+
+    def spend(self, error: WorkerError, action: str, tell: Callable[[str], None]) -> None:
+        """Only a death is worth a restart: an exception would come again."""
+        if not error.died or self.used >= self.limit:
+            raise error
+        self.used += 1
+        tell(f"Warning: {error.summary}. {action} ({self.used} of run.max_restarts={self.limit})")
+
+
+def _attempt(
+    config: Config,
+    task: preflight.Task,
+    plan: Plan,
+    folder: Path,
+    stop: StopSignal,
+    restarts: _Restarts,
+) -> None:
+    store = Store(config.run.checkpoint_dir or str(folder / "checkpoints"))
+    resumed = folders.resume_point(config, folder, store, task.identity, say)
+    folders.check_visible(plan, folder, store, task.worker_files)
+    with contextlib.ExitStack() as cleanup:
+        reservation = Reservation(plan.layout, plan.device == "cuda")
+        cleanup.callback(reservation.release)
+        say(plan_view.as_text(plan, reservation.devices))
+        shown = environment.without_secrets(asdict(config))
+        OmegaConf.save(shown, folder / "config.yaml")
+        described = plan_view.as_dict(plan, reservation.devices)
+        (folder / "plan.json").write_text(json.dumps(described, indent=1))
+        first = resumed.state["step"] + 1 if resumed else 0
+        reporter = Reporter(folder, config.run.steps, config.run.loggers, shown, first)
+        cleanup.callback(reporter.close)
+        parts = start.start(
+            start.Context(config, task, plan, reservation, folder, store, reporter, stop),
+            lambda error: restarts.spend(error, "Replacing it", reporter.say),
+        )
+        cleanup.callback(parts.saver.close)
+        _train(config, task, parts, resumed, folder)
+
+
+def _train(
+    config: Config, task: preflight.Task, parts: Parts, resumed: Checkpoint | None, folder: Path
+) -> None:
+    run, tell = Run(config, parts, resumed), parts.reporter.say
+    try:
+        task.loop(run)
+    except Stopped:
+        run._save()
+        parts.saver.finish()
+        kept = "saved" if config.run.keep_checkpoints and run._step else "nothing saved"
+        tell(f"Stopped after step {run._step}, {kept}. To resume, add run.dir={folder}")
+        raise
+    run._may_stop = False
+    run._save()
+    if parts.learner.version:
+        run.actor.wait(run.actor.call("export", folder / "model"))
+    parts.saver.finish()
+    outputs = [folder / "model"] * bool(parts.learner.version) + [folder / "report.html"]
+    tell(f"Done: {', '.join(map(str, outputs))}")

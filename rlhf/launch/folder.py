@@ -1,0 +1,136 @@
+"""The run folder: where it is, that it is ours alone, and what a start in it resumes from."""
+
+import contextlib
+import fcntl
+import json
+import os
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from rlhf.checkpoints.shards import is_local
+from rlhf.checkpoints.store import Checkpoint, Store
+from rlhf.cluster import survey
+from rlhf.cluster.plan import Plan
+from rlhf.config.schema import Config
+from rlhf.errors import InputError
+
+IDENTITY = "identity.json"
+OUTPUTS = ("config.yaml", "plan.json", "metrics.jsonl", "samples", "model", "report.html")
+
+
+@contextlib.contextmanager
+def claimed(config: Config, identity: dict[str, Any], say: Callable[[str], None]) -> Iterator[Path]:
+    """Make the folder, and lock it until the run ends or its process dies."""
+    run = config.run
+    unique = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+    if not is_local(run.dir or ""):
+        raise InputError(f"run.dir={run.dir} must be a folder; run.checkpoint_dir takes a URL")
+    folder = _lasting("run.dir", run.dir or unique, say)
+    run.dir = str(folder)
+    if run.checkpoint_dir and is_local(run.checkpoint_dir):
+        run.checkpoint_dir = str(_lasting("run.checkpoint_dir", run.checkpoint_dir, say))
+    record = folder / IDENTITY
+    if not record.exists() and (found := [name for name in OUTPUTS if (folder / name).exists()]):
+        raise InputError(
+            f"run.dir={folder} is not a run's folder, and its {found[0]} would be overwritten. "
+            "Choose another"
+        )
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / ".lock").open("w")
+    except OSError as error:
+        raise InputError(f"run.dir={folder}: cannot write there: {error}") from error
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"run.dir={folder} is in use by a live run. Choose another") from None
+        if record.exists() and (folder / "metrics.jsonl").exists():
+            _refuse_changes(json.loads(record.read_text()), identity, f"run.dir={folder}")
+        else:
+            record.write_text(json.dumps(identity, indent=1))
+        say(f"Run folder: {folder}")
+        yield folder
+
+
+def _lasting(key: str, given: str, say: Callable[[str], None]) -> Path:
+    """Ray deletes its copy of a job's working directory when the job ends."""
+    path = Path(given).expanduser().resolve()
+    if survey.working_dir() is None and path.is_relative_to(Path.cwd()):
+        path = Path.home() / "rlhf-runs" / path.relative_to(Path.cwd())
+        say(f"{key}={given} would vanish with this job's working directory. Using {path}")
+    return path
+
+
+def _refuse_changes(before: dict[str, Any], now: dict[str, Any], where: str) -> None:
+    """A key that an earlier release did not record is not compared."""
+    changed = [
+        f"{key} (was {before[key]}, now {now[key]})"
+        for key in before
+        if before[key] != now.get(key, before[key])
+    ]
+    if changed:
+        raise InputError(
+            f"{where} holds a run with another {', '.join(changed[:4])}. Restore that to resume, "
+            "or choose another folder"
+        )
+
+
+def resume_point(
+    config: Config, folder: Path, store: Store, identity: dict[str, Any], say: Callable[[str], None]
+) -> Checkpoint | None:
+    checkpoint = store.newest(say)
+    if checkpoint is None:
+        if (folder / "model").exists():
+            raise InputError(
+                f"run.dir={folder} holds a finished run with no checkpoint to resume from, and "
+                "its model would be overwritten. Choose another"
+            )
+        return None
+    _refuse_changes(checkpoint.state["identity"], identity, checkpoint.folder)
+    if checkpoint.state["step"] > config.run.steps:
+        raise InputError(
+            f"run.steps={config.run.steps}, but {checkpoint.folder} is past that. Raise it; or, "
+            f"to evaluate, use another run.dir with model.path={folder / 'model'}"
+        )
+    say(f"Resuming from {checkpoint.folder}")
+    return checkpoint
+
+
+def check_visible(plan: Plan, folder: Path, store: Store, files: list[str]) -> None:
+    """A fresh file proves that a folder is shared, and not just one of the same name."""
+    shared = [folder, *([Path(store.url)] if is_local(store.url) else [])]
+    marks = [place / f".seen-{secrets.token_hex(4)}" for place in shared]
+    nodes = {node.id: node for node in plan.layout.nodes}
+    try:
+        for mark in marks:
+            mark.parent.mkdir(parents=True, exist_ok=True)
+            mark.touch()
+        paths = [*map(str, marks), *files]
+        unseen = survey.on_nodes(list(nodes), _missing, paths, survey.working_dir())
+    except OSError as error:
+        raise InputError(f"run.checkpoint_dir={store.url}: cannot write there: {error}") from error
+    finally:
+        for mark in marks:
+            with contextlib.suppress(OSError):
+                mark.unlink()
+    for node, missing in zip(nodes.values(), unseen, strict=True):
+        if missing and missing[0] in files:
+            raise InputError(
+                f"Node {node.address} cannot see {missing[0]}. Put it on shared storage, or in "
+                "the --working-dir of ray job submit"
+            )
+        if missing:
+            key = "run.dir" if missing[0] == str(marks[0]) else "run.checkpoint_dir"
+            raise InputError(
+                f"{key}={Path(missing[0]).parent} is not visible on node {node.address}. "
+                "Choose a folder on storage that every node shares"
+            )
+
+
+def _missing(paths: list[str], working_dir: str | None) -> list[str]:
+    found = [os.path.join(working_dir or "", os.path.expanduser(path)) for path in paths]
+    return [path for path, place in zip(paths, found, strict=True) if not os.path.exists(place)]

@@ -1,0 +1,182 @@
+"""Everything that can be checked before a cluster is touched or a model is loaded."""
+
+import hashlib
+import importlib.util
+import inspect
+import math
+import sys
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from rlhf import data, rewards
+from rlhf.algorithms.algorithm import Algorithm
+from rlhf.cluster.plan import Plan
+from rlhf.config.schema import Config
+from rlhf.errors import InputError
+from rlhf.models import Shape, Source
+from rlhf.plugins import load_function
+from rlhf.reporting import check_loggers
+from rlhf.rollout import tools
+from rlhf.rollout.replica import choose_episode
+
+KINDS = {"actor": "policy", "reference": "policy", "critic": "body", "reward": "classifier"}
+
+
+@dataclass
+class Task:
+    """The checked inputs of a run."""
+
+    algorithm: Algorithm
+    loop: Callable[..., None]
+    sources: dict[str, Source]
+    shapes: dict[str, Shape]
+    data: data.Data
+    preview: str
+    identity: dict[str, Any]
+    """What a resume must not change."""
+    worker_files: list[str]
+    """Local paths that workers will open."""
+
+
+def check(config: Config, say: Callable[[str], None]) -> Task:
+    algorithm = Algorithm(config.algorithm)
+    loop = _load_loop(config.run.loop)
+    check_loggers(config.run.loggers)
+    if config.model.lora_rank:
+        _require("peft", "model.lora_rank", "lora")
+    episode, schemas = choose_episode(config.rollout)
+    if config.rollout.episode and not inspect.iscoroutinefunction(episode):
+        raise InputError(f"rollout.episode={config.rollout.episode} must be an async function")
+    sources = _sources(config, algorithm)
+    tokenizer = sources["actor"].tokenizer()
+    shapes = {role: source.shape(KINDS[role]) for role, source in sources.items()}
+    _check_models(sources, tokenizer)
+    _fit_context(config, shapes, say)
+    renderer = data.Renderer(tokenizer, config.data, schemas)
+    if schemas:
+        tools.observation(tokenizer, [""], -1)
+    loaded = data.load(config.data, renderer, config.run.seed)
+    for note in loaded.notes:
+        say(note)
+    if config.data.epochs is not None:
+        rows = config.data.epochs * len(loaded.train)
+        config.run.steps = math.ceil(rows / config.data.prompts_per_step)
+    if not config.run.steps and loaded.val is None and not config.run.dry:
+        raise InputError("run.steps=0 only evaluates, which needs data.val")
+    first = loaded.train[0]
+    text = tokenizer.decode(renderer.encode(first.content))
+    for prompt in (first, loaded.unanswered):
+        if prompt is not None and config.reward.function is not None:
+            rewards.check(config.reward, prompt, renderer.text(prompt.content))
+    preview = f"The first prompt ({first.origin}), with the answer {first.answer!r}:\n{text}"
+    identity = _identity(config, sources, loaded)
+    return Task(
+        algorithm, loop, sources, shapes, loaded, preview, identity, _files(config, sources)
+    )
+
+
+def check_engine(config: Config, plan: Plan) -> None:
+    if plan.engine != "transformers":
+        _require(plan.engine, f"rollout.engine={config.rollout.engine}", plan.engine)
+    if config.sync.ray_backend == "nixl":
+        _require("nixl", "sync.ray_backend=nixl", "ray-transport")
+    elif "ray" in plan.transports and plan.device == "cuda" and config.sync.ray_backend != "gloo":
+        _require("cupy", "sync.transport=ray", "ray-transport")
+
+
+def _require(module: str, key: str, extra: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise InputError(f"{key} needs {module}, which is missing: pip install 'rlhf[{extra}]'")
+
+
+def _load_loop(spec: str) -> Callable[..., None]:
+    loop = load_function(spec, "run.loop")
+    if loop.__module__.startswith("rlhf_user_"):  # So that it can send its functions to workers.
+        ray.cloudpickle.register_pickle_by_value(sys.modules[loop.__module__])
+    return loop
+
+
+def _sources(config: Config, algorithm: Algorithm) -> dict[str, Source]:
+    """With LoRA, the actor without its adapters is the reference."""
+    model = config.model
+    paths: dict[str, str | None] = {"actor": None}
+    if algorithm.needs_critic:
+        paths["critic"] = config.critic.path
+    if algorithm.needs_reference and (config.reference.path or not model.lora_rank):
+        paths["reference"] = config.reference.path
+    if config.reward.model:
+        paths["reward"] = config.reward.model
+    keys = {"critic": "critic.path", "reference": "reference.path", "reward": "reward.model"}
+    return {
+        role: Source(
+            keys[role] if path else "model.path", path or model.path, model.trust_remote_code
+        )
+        for role, path in paths.items()
+    }
+
+
+def _check_models(sources: dict[str, Source], tokenizer: Any) -> None:
+    for role, source in sources.items():
+        source.check_weights()
+        reads_ids = role in ("critic", "reference") and source.key != "model.path"
+        if reads_ids and source.tokenizer().get_vocab() != tokenizer.get_vocab():
+            raise InputError(
+                f"{source.key}={source.path} has another vocabulary than model.path, so it "
+                "cannot read the policy's tokens. Use a model of the same family"
+            )
+    if "reward" in sources and (labels := sources["reward"].config().num_labels) > 2:
+        raise InputError(f"reward.model has {labels} labels: use a model with one score or two")
+
+
+def _fit_context(config: Config, shapes: dict[str, Shape], say: Callable[[str], None]) -> None:
+    contexts = [shape.context for role, shape in shapes.items() if role != "reward"]
+    context, new = min(filter(None, contexts), default=None), config.rollout.max_new_tokens
+    if context is None or config.data.max_prompt_tokens + new <= context:
+        return
+    if new >= context:
+        raise InputError(
+            f"rollout.max_new_tokens={new} leaves no room for a prompt in the model's context of "
+            f"{context} tokens. Lower it"
+        )
+    config.data.max_prompt_tokens = context - new
+    say(f"The model reads {context} tokens, so data.max_prompt_tokens is {context - new}")
+
+
+def _identity(config: Config, sources: dict[str, Source], loaded: data.Data) -> dict[str, Any]:
+    identity = {f"algorithm.{name}": value for name, value in asdict(config.algorithm).items()}
+    for role, key in (("actor", "model"), ("critic", "critic"), ("reference", "reference")):
+        identity[f"{key}.path"] = _fingerprint(sources[role].path) if role in sources else None
+    return identity | {
+        "model.lora_rank": config.model.lora_rank,
+        "model.lora_alpha": config.model.lora_alpha,
+        "data.train": loaded.train.fingerprint,
+        "data.shuffle": config.data.shuffle,
+        "run.seed": config.run.seed,
+    }
+
+
+def _fingerprint(path: str) -> str:
+    """A hub model is known by its name; a folder, which may move, by samples of its weights."""
+    if not Path(path).is_dir():
+        return path
+    digest = hashlib.sha256()
+    for file in sorted([*Path(path).glob("*.safetensors"), *Path(path).glob("*.bin")]):
+        with file.open("rb") as weights:
+            for part in range(16):
+                weights.seek(file.stat().st_size * part // 16)
+                digest.update(weights.read(2**16))
+    return f"weights {digest.hexdigest()[:16]}"
+
+
+def _files(config: Config, sources: dict[str, Source]) -> list[str]:
+    algorithm, rollout = config.algorithm, config.rollout
+    specs = [algorithm.loss, algorithm.advantage, rollout.episode or "", *rollout.tools]
+    files = [file for spec in specs if (file := spec.rpartition(":")[0]).endswith(".py")]
+    folders = [source.path for source in sources.values() if Path(source.path).is_dir()]
+    if (config.data.chat_template or "").endswith(".jinja"):
+        files.append(str(config.data.chat_template))
+    return [*files, *folders, *(rewards.files(config.reward) if config.reward.function else [])]

@@ -1,0 +1,57 @@
+"""A rank of the reward model: a sequence classifier that reads text with its own tokenizer."""
+
+import math
+
+import torch
+
+from rlhf.cluster.host import Seat
+from rlhf.cluster.plan import Plan
+from rlhf.config.schema import Config
+from rlhf.errors import RunError
+from rlhf.models import Source
+from rlhf.samples import Messages
+
+
+class RewardModel:
+    """Each rank holds the whole model and runs no collective, so it never waits for a turn."""
+
+    def __init__(self, seat: Seat, config: Config, plan: Plan, source: Source) -> None:
+        self._tokenizer = source.tokenizer()
+        self._tokenizer.truncation_side = "left"  # The reply matters most.
+        self._model = source.load(plan.dtype, "classifier").to(plan.device)
+        context = getattr(self._model.config, "max_position_embeddings", None) or math.inf
+        self._limit = int(min(context, self._tokenizer.model_max_length, 2**30))
+        self._budget = plan.memory.micro_batch_tokens
+
+    @torch.inference_mode()
+    def score(self, origin: str, prompt: str | Messages, completions: list[str]) -> list[float]:
+        """The model's one logit; or, with two labels, the log-odds of the second."""
+        rows = [self._encode(prompt, completion) for completion in completions]
+        pad = self._model.config.pad_token_id
+        size = 1 if pad is None else max(self._budget // max(map(len, rows)), 1)
+        scores = []
+        for start in range(0, len(rows), size):
+            batch = [torch.tensor(row) for row in rows[start : start + size]]
+            ids = torch.nn.utils.rnn.pad_sequence(batch, True, -1).to(self._model.device)
+            mask = ids >= 0
+            logits = self._model(
+                ids.where(mask, pad or 0), attention_mask=mask.long()
+            ).logits.float()
+            scores += (logits[:, 0] if logits.shape[1] == 1 else logits.diff()[:, 0]).tolist()
+        if not all(map(math.isfinite, scores)):
+            raise RunError(f"reward.model gave the scores {scores} for {origin}")
+        return scores
+
+    def _encode(self, prompt: str | Messages, completion: str) -> list[int]:
+        templated = self._tokenizer.chat_template is not None
+        if templated:
+            asked = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            messages = [*asked, {"role": "assistant", "content": completion}]
+            text = self._tokenizer.apply_chat_template(messages, tokenize=False)
+        elif isinstance(prompt, str):
+            text = prompt + completion
+        else:
+            text = "\n".join([*(message["content"] for message in prompt), completion])
+        return self._tokenizer.encode(
+            text, add_special_tokens=not templated, truncation=True, max_length=self._limit
+        )

@@ -1,0 +1,1 @@
+"""Generation: the producer in the driver, and the replicas with their episodes and engines."""

@@ -1,0 +1,69 @@
+"""What a replica needs of an inference engine: tokens in, tokens out, and a way into its ranks."""
+
+import pkgutil
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from rlhf.cluster.plan import Plan
+from rlhf.config.schema import Config
+from rlhf.models import Source
+from rlhf.samples import Reply
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float
+    """0 is greedy."""
+    top_p: float
+    top_k: int
+
+
+@dataclass(frozen=True)
+class EngineSetup:
+    config: Config
+    plan: Plan
+    source: Source
+    stop_tokens: list[int]
+
+    @property
+    def max_length(self) -> int:
+        return self.config.data.max_prompt_tokens + self.config.rollout.max_new_tokens
+
+    @property
+    def concurrency(self) -> int:
+        """Requests that one replica runs at once."""
+        rollout = self.config.rollout
+        samples = self.config.data.prompts_per_step * rollout.samples_per_prompt
+        each = -(-samples * (1 + rollout.max_staleness) // len(self.plan.layout.replicas))
+        return min(max(each, 32), 1024)
+
+
+class Engine(Protocol):
+    @property
+    def dead(self) -> bool:
+        """Whether a process of the engine's own has died."""
+
+    async def generate(self, ids: list[int], limit: int, sampling: Sampling, seed: int) -> Reply:
+        """Log-probs are after temperature."""
+
+    async def on_ranks(self, method: str, args: list[Any]) -> list[dict[str, Any]]:
+        """Call `Receiver.handle` in every rank."""
+
+    async def pause(self) -> None:
+        """Stop computing, and keep the requests in flight."""
+
+    async def empty_cache(self) -> bool:
+        """Forget all that the old weights computed. Gives whether that worked."""
+
+    async def resume(self) -> None: ...
+
+    async def sleep(self) -> None:
+        """Free weights and KV cache. The weights are lost."""
+
+    async def wake_weights(self) -> None: ...
+
+    async def wake_cache(self) -> None: ...
+
+
+def start_engine(setup: EngineSetup) -> Engine:
+    return pkgutil.resolve_name(f"{__name__}.{setup.plan.engine}:Engine")(setup)

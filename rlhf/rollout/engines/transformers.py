@@ -1,0 +1,191 @@
+"""A batched, KV-cached engine on plain transformers: the default on CPUs."""
+
+import asyncio
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlhf.errors import RunError
+from rlhf.rollout.engines import EngineSetup, Sampling
+from rlhf.samples import Reply
+from rlhf.sync.receiver import Receiver
+
+GATHER_S = 0.02
+"""A step's requests arrive one group at a time. This pause lets them start as one batch."""
+
+
+@dataclass
+class Request:
+    prompt: list[int]
+    limit: int
+    sampling: Sampling
+    rng: torch.Generator
+    result: asyncio.Future[Reply]
+    reply: Reply = field(default_factory=lambda: Reply([], [], ""))
+
+
+class Cohort:
+    """Requests that started together, padded on the left. Equal prompts are read once."""
+
+    def __init__(self, requests: list[Request], model: Any, stop_tokens: list[int]) -> None:
+        self.requests, self._model, self._stop_tokens = requests, model, stop_tokens
+        self._cache: Any = None
+
+    @torch.inference_mode()
+    def advance(self) -> list[Request]:
+        """Sample one token for each request. Gives those that it finished."""
+        logits = self._prefill() if self._cache is None else self._decode()
+        for request, row in zip(self.requests, logits.float().cpu(), strict=True):
+            token, logprob = sample(row, request.sampling, request.rng)
+            reply = request.reply
+            reply.ids.append(token)
+            reply.logprobs.append(logprob)
+            if token in self._stop_tokens or len(reply.ids) == request.limit:
+                reply.finish_reason = "stop" if token in self._stop_tokens else "length"
+        finished = [request for request in self.requests if request.reply.finish_reason]
+        if finished:
+            rows = [i for i, r in enumerate(self.requests) if not r.reply.finish_reason]
+            self.requests = [self.requests[row] for row in rows]
+            self._select(rows)
+        return finished
+
+    def _prefill(self) -> Tensor:
+        contexts = [(*request.prompt, *request.reply.ids) for request in self.requests]
+        distinct = {context: row for row, context in enumerate(dict.fromkeys(contexts))}
+        width, device = max(map(len, distinct)), self._model.device
+        ids = torch.tensor([(-1,) * (width - len(c)) + c for c in distinct], device=device)
+        self._mask = (ids >= 0).long()
+        rows = [distinct[context] for context in contexts]
+        logits = self._forward(ids.clamp(min=0))
+        self._select(rows)
+        return logits[rows]
+
+    def _decode(self) -> Tensor:
+        ids = torch.tensor([r.reply.ids[-1:] for r in self.requests], device=self._model.device)
+        self._mask = torch.cat([self._mask, torch.ones_like(ids)], 1)
+        return self._forward(ids)
+
+    def _forward(self, ids: Tensor) -> Tensor:
+        positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        output = self._model(
+            input_ids=ids,
+            attention_mask=self._mask,
+            position_ids=positions,
+            past_key_values=self._cache,
+            use_cache=True,
+            logits_to_keep=1,
+        )
+        self._cache = output.past_key_values
+        return output.logits[:, -1]
+
+    def _select(self, rows: list[int]) -> None:
+        if rows:
+            self._mask = self._mask[rows]
+            self._cache.reorder_cache(torch.tensor(rows, device=self._mask.device))
+
+
+def sample(logits: Tensor, sampling: Sampling, rng: torch.Generator) -> tuple[int, float]:
+    """A token, and its log-prob after temperature but before top-k and top-p."""
+    logprobs = (logits / (sampling.temperature or 1)).log_softmax(-1)
+    if logprobs.isnan().any():
+        raise RunError("its logits are not numbers: the weights have diverged. Lower actor.lr")
+    if not sampling.temperature:
+        token = int(logprobs.argmax())
+        return token, float(logprobs[token])
+    weights = logprobs.exp()
+    if sampling.top_k or sampling.top_p < 1:
+        kept, tokens = weights.topk(min(sampling.top_k or len(weights), len(weights)))
+        kept[kept.cumsum(0) - kept >= sampling.top_p * kept.sum()] = 0
+        weights = torch.zeros_like(weights).scatter(0, tokens, kept)
+    totals = weights.double().cumsum(0)
+    point = torch.rand((), dtype=torch.float64, generator=rng) * totals[-1]
+    token = int(torch.searchsorted(totals, point, right=True))
+    return token, float(logprobs[token])
+
+
+class Engine:
+    dead = False  # It has no process of its own.
+
+    def __init__(self, setup: EngineSetup) -> None:
+        arguments = setup.config.rollout.engine_args
+        self._batch_size = arguments.get("batch_size", setup.concurrency)
+        self._model = setup.source.load(setup.plan.dtype).requires_grad_(False)
+        self._model.to(setup.plan.device)
+        self._parameters = dict(self._model.named_parameters())
+        self._shapes = {name: parameter.shape for name, parameter in self._parameters.items()}
+        self._stop_tokens = setup.stop_tokens
+        self._receiver = Receiver(self._model, self._load, 0)
+        self._waiting: list[Request] = []
+        self._cohorts: list[Cohort] = []
+        self._turn = asyncio.Lock()  # Held for each token, and throughout a pause.
+        self._server: asyncio.Task[None] | None = None
+        self._asleep = False
+
+    async def generate(self, ids: list[int], limit: int, sampling: Sampling, seed: int) -> Reply:
+        if self._asleep:
+            raise RunError("the engine is asleep")
+        result = asyncio.get_running_loop().create_future()
+        rng = torch.Generator().manual_seed(seed)
+        self._waiting.append(Request(ids, limit, sampling, rng, result))
+        if self._server is None or self._server.done():
+            self._server = asyncio.create_task(self._serve())
+        return await result
+
+    async def _serve(self) -> None:
+        await asyncio.sleep(GATHER_S)
+        try:
+            while self._waiting or self._cohorts:
+                async with self._turn:
+                    await self._advance()
+        except Exception as error:
+            await self.empty_cache()
+            while self._waiting:
+                if not (result := self._waiting.pop().result).done():
+                    result.set_exception(error)
+
+    async def _advance(self) -> None:
+        """New requests join as a cohort of their own, once enough of them can start."""
+        room = self._batch_size - sum(len(cohort.requests) for cohort in self._cohorts)
+        if self._waiting and room >= min(len(self._waiting), max(self._batch_size // 2, 1)):
+            self._cohorts.append(Cohort(self._waiting[:room], self._model, self._stop_tokens))
+            del self._waiting[:room]
+        for cohort in self._cohorts:
+            for request in await asyncio.to_thread(cohort.advance):
+                if not request.result.cancelled():
+                    request.result.set_result(request.reply)
+        self._cohorts = [cohort for cohort in self._cohorts if cohort.requests]
+
+    def _load(self, tensors: list[tuple[str, Tensor]]) -> None:
+        for name, tensor in tensors:
+            self._parameters[name].copy_(tensor)
+
+    async def on_ranks(self, method: str, args: list[Any]) -> list[dict[str, Any]]:
+        return [await asyncio.to_thread(self._receiver.handle, method, args)]
+
+    async def pause(self) -> None:
+        await self._turn.acquire()
+
+    async def empty_cache(self) -> bool:
+        """Requests in flight keep their tokens, and read them again."""
+        self._waiting[:0] = [request for cohort in self._cohorts for request in cohort.requests]
+        self._cohorts = []
+        return True
+
+    async def resume(self) -> None:
+        self._turn.release()
+
+    async def sleep(self) -> None:
+        """Really drops the weights, so that a wrong order of waking shows on a CPU too."""
+        self._asleep = True
+        for parameter in self._parameters.values():
+            parameter.data = parameter.new_empty(0)
+        torch.cuda.empty_cache()
+
+    async def wake_weights(self) -> None:
+        for name, parameter in self._parameters.items():
+            parameter.data = parameter.new_full(self._shapes[name], torch.nan)
+
+    async def wake_cache(self) -> None:
+        self._asleep = False

@@ -1,0 +1,106 @@
+"""vLLM's async engine."""
+
+from typing import Any
+
+from vllm import AsyncEngineArgs, SamplingParams
+from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from rlhf.rollout.engines import EngineSetup, Sampling
+from rlhf.samples import Reply
+from rlhf.sync.receiver import Receiver
+
+
+class Extension:
+    """vLLM mixes this into the worker of each rank."""
+
+    def rlhf_receiver(self: Any, method: str, args: list[Any]) -> dict[str, Any]:
+        if not hasattr(self, "_rlhf_receiver"):
+            model = self.get_model()
+            self._rlhf_receiver = Receiver(model, model.load_weights, self.rank)
+        return self._rlhf_receiver.handle(method, args)
+
+
+class Engine:
+    def __init__(self, setup: EngineSetup) -> None:
+        self._stop_tokens, self._requests = setup.stop_tokens, 0
+        self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**_arguments(setup)))
+
+    @property
+    def dead(self) -> bool:
+        return self._llm.errored
+
+    async def generate(self, ids: list[int], limit: int, sampling: Sampling, seed: int) -> Reply:
+        parameters = SamplingParams(
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            top_k=sampling.top_k,
+            seed=seed,
+            max_tokens=limit,
+            ignore_eos=True,
+            stop_token_ids=self._stop_tokens,
+            logprobs=0,
+            flat_logprobs=True,
+            detokenize=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+            skip_clone=True,
+        )
+        self._requests += 1
+        prompt = {"type": "token", "prompt_token_ids": ids}
+        async for result in self._llm.generate(prompt, parameters, str(self._requests)):
+            (output,) = result.outputs
+        if output.finish_reason not in ("stop", "length"):
+            raise RuntimeError(f"vLLM ended a request with {output.finish_reason!r}")
+        flat = output.logprobs
+        logprobs = [flat.logprobs[start] for start in flat.start_indices]
+        return Reply(list(output.token_ids), logprobs, output.finish_reason)
+
+    async def on_ranks(self, method: str, args: list[Any]) -> list[dict[str, Any]]:
+        return await self._llm.collective_rpc("rlhf_receiver", args=(method, args))
+
+    async def pause(self) -> None:
+        await self._llm.pause_generation(mode="keep", clear_cache=False)
+
+    async def empty_cache(self) -> bool:
+        return await self._llm.reset_prefix_cache(reset_running_requests=True)
+
+    async def resume(self) -> None:
+        await self._llm.resume_generation()
+
+    async def sleep(self) -> None:
+        await self._llm.sleep(level=2)
+
+    async def wake_weights(self) -> None:
+        await self._llm.wake_up(["weights"])
+
+    async def wake_cache(self) -> None:
+        await self._llm.wake_up(["kv_cache"])
+
+
+def _arguments(setup: EngineSetup) -> dict[str, Any]:
+    config, plan = setup.config, setup.plan
+    size = config.rollout.tensor_parallel
+    ours = {
+        "model": setup.source.path,
+        "trust_remote_code": setup.source.trust_remote_code,
+        "dtype": {"bf16": "bfloat16", "fp32": "float32"}[plan.dtype],
+        "tensor_parallel_size": size,
+        "distributed_executor_backend": "mp" if size > 1 else "uni",  # Never asks Ray for GPUs.
+        "worker_extension_cls": f"{__name__}.Extension",
+        "logprobs_mode": "processed_logprobs",
+        "generation_config": "vllm",
+        "skip_tokenizer_init": True,
+        "disable_log_stats": True,
+        "max_model_len": setup.max_length,
+        "max_num_seqs": setup.concurrency,
+        "seed": config.run.seed,
+    }
+    if plan.device == "cuda":
+        # With the cache's size given, vLLM does not measure free memory, which neighbours upset.
+        ours |= {
+            "kv_cache_memory_bytes": plan.memory.cache_bytes,
+            "gpu_memory_utilization": plan.memory.engine_fraction,
+            "max_num_batched_tokens": 8192,
+            "enable_sleep_mode": plan.memory.sleep,
+        }
+    return ours | config.rollout.engine_args

@@ -1,0 +1,57 @@
+"""Spreads groups over the replicas, and sends again those that a dead replica took with it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from rlhf.cluster.calls import Call, WorkerError
+from rlhf.cluster.groups import WorkerGroup
+from rlhf.rollout.replica import Order
+from rlhf.samples import Batch
+
+
+@dataclass(eq=False)
+class Job:
+    order: Order
+    method: str
+    call: Call
+
+    def samples(self) -> Batch:
+        for sample in self.call.value:
+            sample.parts = (self.call.bulk,)
+        return self.call.value
+
+
+class Pool:
+    def __init__(
+        self,
+        replicas: WorkerGroup,
+        on_death: Callable[[WorkerError], None],
+        resync: Callable[[], None],
+    ) -> None:
+        """`on_death` raises if no more workers may be replaced. `resync` connects and syncs."""
+        self.replicas, self.calls = replicas, replicas.site.calls
+        self._on_death, self._resync = on_death, resync
+        self._next = 0
+        self._born = [0.0] * len(replicas)
+
+    def submit(self, order: Order, method: str = "generate") -> Job:
+        """Replicas take groups in rotation, which gives each an even share of a step."""
+        self._next = (self._next + 1) % len(self.replicas)
+        return Job(order, method, self._send(self._next, order, method))
+
+    def resend(self, job: Job) -> Call:
+        """The seeds are the order's, so the samples are those that were lost."""
+        rank = job.call.seat.rank
+        if job.call.lost and job.call.began > self._born[rank]:
+            self._on_death(job.call.lost)
+            started = self.replicas.replace(rank)
+            self._born[rank] = started.began
+            self.calls.wait([started])
+            self._resync()
+        job.call = self._send(rank, job.order, job.method)
+        return job.call
+
+    def _send(self, rank: int, order: Order, method: str) -> Call:
+        call = self.replicas.on(rank, method, order, bulk=method == "generate")
+        call.retriable = True
+        return call

@@ -1,0 +1,125 @@
+"""The one producer: draws prompts, keeps the replicas busy, and hands a step its groups."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from rlhf import data
+from rlhf.algorithms.advantages import overlong_penalty
+from rlhf.config.schema import Config
+from rlhf.rollout.engines import Sampling
+from rlhf.rollout.pool import Job, Pool
+from rlhf.rollout.replica import Order
+from rlhf.samples import Batch
+
+
+@dataclass
+class Position:
+    """Where the data stands. A checkpoint stores it; the draws `ahead` are then generated again."""
+
+    drawn: int = 0
+    ahead: dict[int, list[int]] = field(default_factory=dict)
+    """The draws issued for steps that have not begun."""
+
+
+@dataclass
+class Harvest:
+    """What a step generated. Every sample is kept, in a filtered group, or counted as skipped."""
+
+    kept: Batch = field(default_factory=list)
+    filtered: list[Batch] = field(default_factory=list)
+    skipped: int = 0
+
+
+class Producer:
+    """A step's groups are fixed by the order of the prompts, never by which finish first."""
+
+    def __init__(
+        self,
+        config: Config,
+        prompts: data.Prompts,
+        pool: Pool,
+        version: Callable[[], int],
+        round_tokens: int | None,
+        overlap: bool,
+        activity: Callable[[str], None],
+    ) -> None:
+        """A batch is handed on once it has `round_tokens`; with None, a step is one batch."""
+        self.config, self.prompts, self.pool = config, prompts, pool
+        self.position, self.harvest = Position(), Harvest()
+        self._version, self._round_tokens, self._overlap = version, round_tokens, overlap
+        self._activity = activity
+        self._jobs: dict[int, list[Job]] = {}
+
+    def batches(self, step: int) -> Iterator[Batch]:
+        """Whole, scored groups."""
+        config, wanted = self.config, self.config.data.prompts_per_step
+        for later in range(step, min(step + config.rollout.max_staleness, config.run.steps) + 1):
+            if later not in self._jobs:
+                draws = self.position.ahead.setdefault(later, []) or self._draw(wanted)
+                self.position.ahead[later] = draws
+                self._jobs[later] = [self._submit(draw, later - step) for draw in draws]
+        self.position.ahead.pop(step, None)
+        ready: Batch = []
+        tokens = 0
+        for group in self._finished(self._jobs.pop(step, [])):
+            if self._overlap and self._round_tokens and tokens >= self._round_tokens:
+                yield ready
+                ready, tokens = [], 0
+            ready += group
+            tokens += sum(sample.length for sample in group) + group[0].prompt_length
+        if not self._overlap:
+            self.pool.replicas.drain()
+        if ready:
+            yield sorted(ready, key=lambda sample: sample.id)
+
+    def _finished(self, jobs: list[Job]) -> Iterator[Batch]:
+        """Groups as they end. One with equal rewards may be replaced by the next prompt."""
+        algorithm, wanted = self.config.algorithm, self.config.data.prompts_per_step
+        refills, kept = wanted * (algorithm.max_refills or 0), 0
+        running = {job.call: job for job in jobs}
+        while running:
+            self._activity(f"generating {kept}/{wanted}")
+            job = running.pop(self.pool.calls.first(running))
+            if job.call.lost:
+                running[self.pool.resend(job)] = job
+                continue
+            group = job.samples()
+            self.harvest.skipped += job.order.samples - len(group)
+            if algorithm.max_refills is not None and len({s.reward for s in group}) <= 1:
+                self.harvest.filtered.append(group)
+                if refills:
+                    refills -= 1
+                    job = self._submit(self._draw(1)[0], 0)
+                    running[job.call] = job
+            elif len(group) > 1 or len(group) == job.order.samples:  # One alone has no baseline.
+                self._penalise(group)
+                self.harvest.kept += group
+                kept += 1
+                yield group
+            else:
+                self.harvest.skipped += len(group)
+
+    def _penalise(self, group: Batch) -> None:
+        algorithm, limit = self.config.algorithm, self.config.rollout.max_new_tokens
+        for sample in group if algorithm.overlong_buffer else ():
+            sample.scores["overlong"] = overlong_penalty(
+                sample.length, limit, algorithm.overlong_buffer, algorithm.overlong_factor
+            )
+            sample.reward += sample.scores["overlong"]
+
+    def _draw(self, count: int) -> list[int]:
+        self.position.drawn += count
+        return list(range(self.position.drawn - count, self.position.drawn))
+
+    def _submit(self, draw: int, steps_ahead: int) -> Job:
+        config, rollout = self.config, self.config.rollout
+        epoch, row = data.locate(draw, len(self.prompts), config.run.seed, config.data.shuffle)
+        order = Order(
+            draw,
+            self.prompts[row],
+            rollout.samples_per_prompt,
+            Sampling(rollout.temperature, rollout.top_p, rollout.top_k),
+            (config.run.seed, 0, epoch, row),
+            self._version() + steps_ahead - rollout.max_staleness,
+        )
+        return self.pool.submit(order)

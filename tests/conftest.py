@@ -1,0 +1,54 @@
+"""One embedded Ray cluster and one set of tiny models serve every test."""
+
+import os
+
+from rlhf.cluster import connect
+
+os.environ.pop("RAY_ADDRESS", None)
+os.environ.setdefault("HF_HUB_OFFLINE", "1")
+connect.prepare(None)  # Before anything imports Ray.
+
+import pytest  # noqa: E402
+from hypothesis import settings  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    with connect.connected(None):
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    import tiny
+
+    return tiny.save(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def other_model(tmp_path_factory):
+    import tiny
+
+    return tiny.save(tmp_path_factory.mktemp("other-model"), seed=1)
+
+
+@pytest.fixture(scope="session")
+def small(tiny_model, tmp_path_factory):
+    import harness
+
+    prompts = harness.write_prompts(tmp_path_factory.mktemp("data") / "prompts.jsonl")
+    return harness.small_run(tiny_model, prompts)
+
+
+@pytest.fixture
+def train(cluster, small, tmp_path):
+    """`train(*overrides, expect=0, folder="run")` makes a small run, and gives its `Result`."""
+    import harness
+
+    def run(*overrides, expect=0, folder="run"):
+        return harness.train(tmp_path / folder, *small, *overrides, expect=expect)
+
+    return run
