@@ -1,0 +1,1 @@
+"""Checks a cluster without a model, and names the remedy for each fault."""

@@ -1,0 +1,86 @@
+"""Checks what Ray counts on each node, and copies between the GPUs of a node."""
+
+from collections.abc import Iterator
+
+import ray
+
+from rlhf.cluster.groups import WorkerGroup
+from rlhf.cluster.layout import Layout
+from rlhf.cluster.nodes import GIB, Node
+from rlhf.doctor.findings import Finding
+from rlhf.doctor.software import label, some
+from rlhf.errors import RunError
+
+PEER_REMEDY = (
+    "Set cluster.env.NCCL_P2P_DISABLE=1. To get the speed back, turn PCIe ACS off or put the "
+    "IOMMU in passthrough mode"
+)
+
+
+def check_resources(nodes: list[Node], wanted: int | None) -> Iterator[Finding]:
+    for node in nodes:
+        name, gpus = label(node), node.gpus + node.busy_gpus
+        size = f" of {node.gpu_bytes / GIB:.0f} GiB" if node.gpu_bytes else ""
+        yield Finding("ok", f"{name}: {node.cpus + node.busy_cpus} CPUs, {gpus} GPUs{size}")
+        if wanted == 0:
+            continue
+        if gpus and not node.gpu_bytes:
+            yield Finding(
+                "FAULT",
+                f"{name}: Ray counts {gpus} GPUs, but nvidia-smi finds none",
+                "Give the container its GPUs, or correct --num-gpus; cluster.gpus=0 uses CPUs",
+            )
+        if node.busy_gpus:
+            yield Finding("note", f"{name}: {node.busy_gpus} GPUs are in use, and are not checked")
+        if node.cpus < node.gpus:
+            yield Finding(
+                "FAULT",
+                f"{name}: {node.gpus} free GPUs need a CPU each, but {node.cpus} are free",
+                "Start Ray there with a higher --num-cpus",
+            )
+    if wanted and (free := sum(node.gpus for node in nodes)) < wanted:
+        yield Finding(
+            "FAULT",
+            f"cluster.gpus={wanted}, but {free} GPUs are free",
+            "See in `ray status` which nodes have not joined and what holds the rest",
+        )
+
+
+def every_device(nodes: list[Node], wanted: int | None) -> Layout:
+    """A bundle on each free GPU. On CPUs, one on each node, or two on a lone node."""
+    gpu = wanted != 0 and any(node.gpus + node.busy_gpus for node in nodes)
+    slots = 2 if sum(node.cpus > 0 for node in nodes) == 1 else 1
+    homes = [node for node in nodes for _ in range(min(node.cpus, node.gpus if gpu else slots))]
+    return Layout(gpu, homes, {}, [])
+
+
+def check_peers(group: WorkerGroup, settings: dict[str, str], limit_s: float) -> Iterator[Finding]:
+    """`group` has a worker for each node with several GPUs, which sees them all."""
+    disabled = settings.get("NCCL_P2P_DISABLE") == "1"
+    if not len(group):
+        yield Finding("ok", "No node has two free GPUs, so there are no peers")
+        return
+    try:
+        group.drain()
+        group.wait(group.call("open_devices"))
+        group.site.calls.stall_s = limit_s
+        reached = group.wait(group.call("peers"))
+        for seat, pairs in zip(group.seats, reached, strict=True):
+            total = len(seat.bundles) * (len(seat.bundles) - 1)
+            text = f"{seat.node}: {len(pairs)} of {total} GPU pairs have peer access"
+            slow = len(pairs) < total
+            yield Finding("note" if slow else "ok", text + "; the rest use host memory" * slow)
+        if disabled:
+            yield Finding("note", "NCCL_P2P_DISABLE=1, so copies between peers are not tried")
+            return
+        calls = group.scatter("corrupt_copies", [(pairs,) for pairs in reached])
+        for seat, pairs in zip(group.seats, group.wait(calls), strict=True):
+            ids = [group.site.reservation.devices[bundle].id for bundle in seat.bundles]
+            if names := [f"gpu {ids[source]} to {ids[target]}" for source, target in pairs]:
+                text = f"{seat.node}: copies arrive corrupt from {some(names)}"
+                yield Finding("FAULT", text, PEER_REMEDY)
+    except RunError as error:
+        yield Finding("FAULT", f"A copy between GPUs hung or failed. {error}", PEER_REMEDY)
+    finally:
+        for handle in group.handles:  # A hung copy must not hold up the broadcast.
+            ray.kill(handle)

@@ -1,0 +1,90 @@
+"""The worker that touches the devices."""
+
+import itertools
+import time
+
+import torch
+from torch import Tensor
+from torch.cuda import nccl
+
+from rlhf.cluster import environment, stores
+from rlhf.cluster.host import Seat
+from rlhf.cluster.nodes import GIB
+from rlhf.sync.buckets import checksum
+from rlhf.sync.shared import finish_work
+from rlhf.sync.update_group import UpdateGroup
+
+Pairs = list[tuple[int, int]]
+"""Source and target, as indices under this worker's mask."""
+
+
+class Probe:
+    def __init__(self, seat: Seat, cuda: bool) -> None:
+        self.seat = seat
+        self.device = torch.device("cuda", 0) if cuda else torch.device("cpu")
+        if cuda:
+            torch.cuda.set_device(self.device)
+
+    def describe(self) -> str:
+        if self.device.type != "cuda":
+            return ""
+        free, total = torch.cuda.mem_get_info(self.device)
+        release = ".".join(map(str, nccl.version()))
+        return (
+            f", {torch.cuda.get_device_name(self.device)}, {free / GIB:.0f} of {total / GIB:.0f} "
+            f"GiB free, CUDA {torch.version.cuda}, NCCL {release}"
+        )
+
+    def settings(self) -> dict[str, str]:
+        return environment.nccl_settings()
+
+    def open_devices(self) -> None:
+        """Starting CUDA on a device takes seconds, which must not count as a hang."""
+        for index in range(len(self.seat.bundles)):
+            checksum(_noise(2**13, torch.device("cuda", index)))
+
+    def peers(self) -> Pairs:
+        pairs = itertools.permutations(range(len(self.seat.bundles)), 2)
+        return [pair for pair in pairs if torch.cuda.can_device_access_peer(*pair)]
+
+    def corrupt_copies(self, pairs: Pairs) -> Pairs:
+        """A driver may report peer access that the PCIe bus does not give."""
+        corrupt = []
+        for source, target in pairs:
+            sent = _noise(2**24, torch.device("cuda", source))
+            if checksum(sent.to(torch.device("cuda", target))) != checksum(sent):
+                corrupt.append((source, target))
+        return corrupt
+
+    def fill(self, count: int, size: int) -> list[int]:
+        """Make the buffers: noise on rank 0, zeros elsewhere. Gives their checksums."""
+        self._buffers = [_noise(size, self.device) for _ in range(count)]
+        for buffer in self._buffers if self.seat.rank else ():
+            buffer.zero_()
+        finish_work(self.device)
+        return self.checksums()
+
+    def checksums(self) -> list[int]:
+        return [checksum(buffer) for buffer in self._buffers]
+
+    def listen(self, timeout_s: float) -> stores.Address:
+        self._store, address = stores.open_store(self.seat.host, timeout_s)
+        return address
+
+    def join(self, backend: str, address: stores.Address, timeout_s: float) -> None:
+        """NCCL connects at its first collective, so this also sends the first buffer."""
+        self._group = UpdateGroup(backend, address, self.seat.rank, self.seat.size, timeout_s)
+        self._group.broadcast(self._buffers[0])
+
+    def broadcast(self) -> float:
+        """Gives bytes a second. The first buffer goes again, untimed, to line the ranks up."""
+        first, *timed = self._buffers
+        self._group.broadcast(first)
+        began = time.perf_counter()
+        for buffer in timed:
+            self._group.broadcast(buffer)
+        return sum(map(len, timed)) / (time.perf_counter() - began)
+
+
+def _noise(size: int, device: torch.device) -> Tensor:
+    return torch.randint(256, (size,), dtype=torch.uint8, device=device)

@@ -1,0 +1,68 @@
+"""Proves that every node reads and writes the same folder, and not just one of the same name."""
+
+import contextlib
+import fcntl
+import shutil
+import tempfile
+from collections.abc import Generator
+from pathlib import Path
+
+from rlhf.cluster import survey
+from rlhf.cluster.nodes import GIB, Node
+from rlhf.config.schema import RunConfig
+from rlhf.doctor.findings import Finding
+from rlhf.doctor.software import label, some
+
+Check = Generator[Finding, None, Path | None]
+"""Ends with a shared scratch folder, which lasts until the clean-up, if there is one."""
+
+
+def check(run: RunConfig, nodes: list[Node], cleanup: contextlib.ExitStack) -> Check:
+    scratch = yield from _folder("run.dir", run.dir or "runs", nodes, cleanup)
+    if run.checkpoint_dir and "://" in run.checkpoint_dir:
+        yield Finding("note", "run.checkpoint_dir is a URL, which is not checked")
+    elif run.checkpoint_dir:
+        yield from _folder("run.checkpoint_dir", run.checkpoint_dir, nodes, cleanup)
+    return scratch
+
+
+def _folder(key: str, given: str, nodes: list[Node], cleanup: contextlib.ExitStack) -> Check:
+    remedy = f"Set {key} to a folder that every node mounts at one path, with writes and locks"
+    if "://" in given:
+        yield Finding("FAULT", f"{key} is a URL", remedy)
+        return None
+    folder = Path(given).expanduser().resolve()
+    if survey.working_dir() is None and folder.is_relative_to(Path.cwd()):
+        folder = Path.home() / "rlhf-runs" / folder.relative_to(Path.cwd())  # As a job's run does.
+    try:
+        nearest = next(path for path in (folder, *folder.parents) if path.exists())
+        made = tempfile.TemporaryDirectory(None, ".doctor-", nearest, ignore_cleanup_errors=True)
+        scratch = Path(cleanup.enter_context(made))
+        with (scratch / "mark").open("w") as mark:
+            fcntl.flock(mark, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        yield Finding("FAULT", f"{key}={folder}: cannot write and lock there: {error}", remedy)
+        return None
+    troubled: dict[str, list[str]] = {}
+    troubles = survey.on_nodes([node.id for node in nodes], visit, scratch)
+    for node, trouble in zip(nodes, troubles, strict=True):
+        if trouble:
+            troubled.setdefault(trouble, []).append(label(node))
+    for trouble, places in troubled.items():
+        yield Finding("FAULT", f"{key}={folder} is {trouble} on {some(places)}", remedy)
+    if troubled:
+        return None
+    free = shutil.disk_usage(scratch).free / GIB
+    yield Finding("ok", f"{key}={folder}: every node reads and writes it; {free:.0f} GiB free")
+    return scratch
+
+
+def visit(scratch: Path) -> str | None:
+    """What is wrong with the folder on this node."""
+    try:
+        if not (scratch / "mark").exists():
+            return "not visible"
+        with tempfile.NamedTemporaryFile(dir=scratch):
+            return None
+    except OSError as error:
+        return f"not writable ({error.strerror})"
