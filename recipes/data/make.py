@@ -20,6 +20,30 @@ def fact(rng: random.Random) -> dict:
     return {"prompt": [*EXAMPLE, {"role": "user", "content": question}], "answer": answer}
 
 
+def product(rng: random.Random) -> dict:
+    a, b = rng.randint(12, 99), rng.randint(12, 99)
+    call = {"name": "calculate", "arguments": {"expression": "23 * 41"}}
+    messages = [
+        {"role": "system", "content": "Use the calculator."},
+        {"role": "user", "content": "What is 23 * 41?"},
+        {"role": "assistant", "content": f"<tool_call>{json.dumps(call)}</tool_call>"},
+        {"role": "tool", "content": "943"},
+        {"role": "assistant", "content": "943"},
+        {"role": "user", "content": f"What is {a} * {b}?"},
+    ]
+    return {"prompt": messages, "answer": str(a * b)}
+
+
+def review(rng: random.Random) -> dict:
+    """The neutral opening of a review."""
+    start = rng.choice(
+        ["The", "This", "I think the", "Overall, the", "Honestly, this", "To me the"]
+    )
+    thing = ["film", "book", "plot", "acting", "ending", "music", "story", "script", "show", "hotel", "food", "service"]
+    verb = rng.choice(["was", "is", "seemed", "felt", "turned out", "looked"])
+    return {"prompt": f"{start} {rng.choice(thing)} {verb}"}
+
+
 def write(name: str, make, train: int, val: int) -> None:
     rng, rows = random.Random(0), {}
     while len(rows) < train + val:
@@ -31,3 +55,5 @@ def write(name: str, make, train: int, val: int) -> None:
 
 if __name__ == "__main__":
     write("facts", fact, 256, 50)
+    write("products", product, 64, 16)
+    write("reviews", review, 256, 64)
