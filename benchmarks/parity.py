@@ -1,0 +1,2 @@
+def reward(completion_ids):
+    return float(completion_ids[0] % 2)

@@ -1,0 +1,90 @@
+"""Times a training step on one GPU, through `python -m rlhf.train`, and optionally TRL's.
+
+A step runs from the end of one step to the end of the next, so the first is never counted.
+"""
+
+import argparse
+import itertools
+import json
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+MEMORY = "nvidia-smi --query-gpu=memory.used --format=csv,noheader,nounits --id=0 --loop-ms=200"
+
+
+def measure(name, command, folder):
+    """Runs a trainer that prints a line starting "step N/" after each step."""
+    ends = []
+    with (
+        tempfile.TemporaryFile("w+") as readings,
+        subprocess.Popen(MEMORY.split(), stdout=readings) as watcher,
+        subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as trainer,
+    ):
+        try:
+            for line in trainer.stdout:
+                if re.match(r"step [1-9]\d*/", line):
+                    ends.append(time.perf_counter())
+                print(line[:200].rstrip(), file=sys.stderr, flush=True)
+        finally:
+            watcher.terminate()
+        readings.seek(0)
+        peak = max(map(int, readings.read().split())) / 1024
+    if trainer.returncode:
+        return {"name": name, "failed": trainer.returncode}
+    rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    seconds = [later - earlier for earlier, later in itertools.pairwise(ends)]
+    tokens = rows[-1]["tokens/total"] - rows[0]["tokens/total"]
+    result = {
+        "name": name,
+        "seconds_a_step": round(statistics.median(seconds), 2),
+        "each": [round(s, 2) for s in seconds],
+        "tokens_a_second": round(tokens / sum(seconds)),
+        "peak_gib": round(peak, 1),
+    }
+    if "time/sync" in rows[-1]:
+        result["sync_seconds"] = round(statistics.median(row["time/sync"] for row in rows), 3)
+    return result
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", help="GSM8K's training set as JSON Lines")
+    parser.add_argument("overrides", nargs="*", help="for rlhf.train, such as algorithm=ppo")
+    parser.add_argument("--shape", choices=["0.5b", "1.5b", "7b"], default="1.5b")
+    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--steps", type=int, default=6)
+    parser.add_argument("--out", type=Path, default=Path("runs/benchmark"))
+    parser.add_argument(
+        "--trl", action="append", default=[], help="a TRL setting to try: 4, 16,liger, 16,recompute"
+    )
+    given = parser.parse_intermixed_args()
+    model = given.out / f"model-{given.shape}"
+    if not model.exists():
+        make = [HERE / "make_model.py", given.shape, given.tokenizer, model]
+        subprocess.run([sys.executable, *make], check=True)
+    folder = Path(tempfile.mkdtemp(prefix="rlhf-", dir=given.out))
+    keys = {"recipe": HERE / "workload.yaml", "model.path": model, "data.train": given.data}
+    keys |= {"run.steps": given.steps, "run.dir": folder}
+    overrides = [f"{key}={value}" for key, value in keys.items()] + given.overrides
+    ours = measure("rlhf", [sys.executable, "-m", "rlhf.train", *overrides], folder)
+    print(json.dumps(ours), flush=True)
+    peers = []
+    for setting in given.trl:
+        folder = Path(tempfile.mkdtemp(prefix="trl-", dir=given.out))
+        command = [HERE / "trl_step.py", model, given.data, str(given.steps), folder, setting]
+        peers.append(measure(f"trl {setting}", [sys.executable, *command], folder))
+        print(json.dumps(peers[-1]), flush=True)
+    if "failed" in ours:
+        sys.exit(1)
+    if times := [peer["seconds_a_step"] for peer in peers if "failed" not in peer]:
+        print(f"{min(times) / ours['seconds_a_step']:.2f} times the speed of TRL's best setting")
+
+
+if __name__ == "__main__":
+    main()
