@@ -140,7 +140,8 @@ class Run:
             return {}
         groups = {role: feeder.group for role, feeder in self._parts.learner.feeders.items()}
         peaks = {role: group.each("peak_gib") for role, group in groups.items()}
-        return {f"memory/{role}_gib": max(self._calls.wait(c)) for role, c in peaks.items()}
+        found = {f"memory/{role}_gib": max(self._calls.wait(c)) for role, c in peaks.items()}
+        return found | {"memory/rollout_gib": self._parts.syncer.engine_gib}
 
     def _report(self, metrics: dict[str, float], rows: list[dict[str, Any]]) -> None:
         spans, self._calls.spans = self._calls.spans, []

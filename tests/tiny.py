@@ -42,7 +42,9 @@ def model(kind="llama", seed=0, **changes):
         "pad_token_id": None,
     }
     torch.manual_seed(seed)
-    made = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **shape | changes))
+    attention = changes.pop("attn_implementation", None)
+    config = AutoConfig.for_model(kind, **shape | changes)
+    made = AutoModelForCausalLM.from_config(config, attn_implementation=attention)
     made.generation_config.eos_token_id = [0, *range(280, 320)]
     return made.eval()
 

@@ -7,11 +7,11 @@ from typing import Any
 
 FORWARDED = (
     *("NCCL_", "GLOO_", "UCX_", "TORCH_", "TORCHINDUCTOR_", "PYTORCH_", "OMP_"),
-    *("VLLM_", "SGLANG_", "HF_", "TRANSFORMERS_"),
+    *("VLLM_", "SGLANG_", "HF_", "TRANSFORMERS_", "AWS_", "FSSPEC_"),
 )
 OF_ONE_NODE = ("NCCL_HOSTID", "VLLM_HOST_IP", "SGLANG_HOST_IP")
 _SECRET = re.compile(
-    r"(?i)(^|_)(token|secret|password|passwd|credentials?|(api|access)_?key)(_|$)|_KEY$"
+    r"(?i:(^|_)(token|secret|password|passwd|credentials?|(api|access)_?key)(_|$))|_KEY$"
 )
 _URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+@")
 QUIET = {

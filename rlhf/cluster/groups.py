@@ -119,7 +119,7 @@ class WorkerGroup:
 
     def _create(self, rank: int) -> Call:
         handle, seat, calls = self.handles[rank], self.seats[rank], self.site.calls
-        self.site.pids[str(seat)] = calls.watch(handle.identify.remote(), seat, "start-up")
+        self.site.pids[str(seat)] = calls.watch(handle.prepare.remote(), seat, "start-up")
         return calls.watch(handle.create.remote(*self._recipe), seat, "start-up")
 
     def _spawn(self, seat: Seat) -> Any:

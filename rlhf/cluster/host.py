@@ -1,6 +1,7 @@
 """The Ray actors that hold workers. They set the process up before any heavy import."""
 
 import faulthandler
+import gc
 import os
 import pkgutil
 import signal
@@ -61,7 +62,9 @@ class Host:
             cores = len(os.sched_getaffinity(0))
             os.environ["OMP_NUM_THREADS"] = str(min(max(cores // seat.sharers, 1), 16))
 
-    def identify(self) -> int:
+    def prepare(self) -> int:
+        """Comes before `create`, whose arguments already bring heavy imports. Gives the pid."""
+        gc.disable()
         return os.getpid()
 
     def create(self, path: str, *args: Any) -> None:
@@ -69,6 +72,8 @@ class Host:
 
         torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
         self.worker = pkgutil.resolve_name(path)(self.seat, *args)
+        gc.freeze()  # Full collections would walk the million objects of the imports.
+        gc.enable()
 
     def call(self, method: Any, *args: Any) -> Any:
         """`method` is a name, or a function that takes the worker first."""

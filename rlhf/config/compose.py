@@ -1,7 +1,6 @@
 """Builds the config: schema, presets, the quick-start task, a recipe, overrides. Later ones win."""
 
 import difflib
-import re
 from pathlib import Path
 from typing import Any, cast
 
@@ -19,6 +18,7 @@ from rlhf.config.schema import Config
 from rlhf.errors import InputError
 
 GROUPS = ("algorithm", "placement")
+PROMPT_TEXT = ("data.system_prompt", "data.prompt_template", "data.chat_template")
 _PACKAGE = Path(__file__).parents[1]
 _BUNDLED = _PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent  # Wheel, or checkout.
 CONFIGS, RECIPES = _BUNDLED / "configs", _BUNDLED / "recipes"
@@ -38,14 +38,23 @@ def compose(arguments: list[str]) -> Config:
         settings.pop("data.train", None)
         settings = _quick_start(settings) | settings
     tree = _presets({group: str(settings.pop(group)) for group in GROUPS if group in settings})
+    literal = {name: value for name, value in settings.items() if _is_literal(name, value)}
     for name, value in settings.items():
-        _assign(tree, name, value)
+        _assign(tree, name, "" if name in literal else value)
     try:
         config = cast(Config, OmegaConf.to_object(tree))
     except OmegaConfBaseException as error:
         raise InputError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+    for name, text in literal.items():
+        section, key = name.split(".")
+        setattr(getattr(config, section), key, text)
     check(config)
     return config
+
+
+def _is_literal(name: str, value: Any) -> bool:
+    """Text for the model is never read as OmegaConf's `${...}` or `???`."""
+    return name in PROMPT_TEXT and isinstance(value, str)
 
 
 def bundled_recipes() -> list[str]:
@@ -91,7 +100,7 @@ def _read_recipe(name: str) -> Settings:
         raise InputError(f"recipe={name}: {error}") from error
     if not isinstance(tree, dict):
         raise InputError(f"recipe={name}: expected sections of keys, such as actor: {{lr: 1e-6}}")
-    here = path.parent.as_posix().replace("\\", "\\\\")
+    here = path.parent.as_posix()
     settings: Settings = {}
     for section, values in _with_folder(tree, here).items():
         if isinstance(values, dict):
@@ -112,7 +121,7 @@ def _with_folder(value: Any, here: str) -> Any:
         return {_with_folder(k, here): _with_folder(v, here) for k, v in value.items()}
     if isinstance(value, list):
         return [_with_folder(item, here) for item in value]
-    return re.sub(r"\$\{here\}", here, value) if isinstance(value, str) else value
+    return value.replace("${here}", here) if isinstance(value, str) else value
 
 
 def _quick_start(settings: Settings) -> Settings:
@@ -147,6 +156,8 @@ def _assign(tree: DictConfig, name: str, value: Any) -> None:
         raise InputError(f"{name}: choose it with {name.removesuffix('.name')}={value}")
     if declared not in _FIELDS or (name != declared and _FIELDS[declared].type != dict[str, Any]):
         raise InputError(f"{name}: there is no such key. {_suggestion(name)}")
+    if name == declared and _FIELDS[name].type == dict[str, Any] and not isinstance(value, dict):
+        raise InputError(f"{name}={value}: this key is a map; write {name}.NAME=VALUE")
     try:
         OmegaConf.update(tree, name, value, merge=False, force_add=name != declared)
     except (OmegaConfBaseException, TypeError) as error:

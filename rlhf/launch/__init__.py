@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
-from omegaconf import OmegaConf
+import yaml
 
 from rlhf.checkpoints.store import Checkpoint, Store
 from rlhf.cluster import connect, environment, nodes, plan_view, survey
@@ -83,7 +83,7 @@ def _attempt(
         cleanup.callback(reservation.release)
         say(plan_view.as_text(plan, reservation.devices))
         shown = environment.without_secrets(asdict(config))
-        OmegaConf.save(shown, folder / "config.yaml")
+        (folder / "config.yaml").write_text(yaml.safe_dump(shown, sort_keys=False))
         described = plan_view.as_dict(plan, reservation.devices)
         (folder / "plan.json").write_text(json.dumps(described, indent=1))
         first = resumed.state["step"] + 1 if resumed else 0

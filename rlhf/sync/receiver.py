@@ -51,6 +51,9 @@ class Receiver:
     def digests(self) -> dict[str, int]:
         return {name: buckets.checksum(p) for name, p in self.model.named_parameters()}
 
+    def peak_gib(self) -> float:
+        return torch.cuda.max_memory_reserved(self.device) / 2**30
+
     def zero(self) -> None:
         for parameter in self.model.parameters():
             parameter.zero_()

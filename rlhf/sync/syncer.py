@@ -23,6 +23,8 @@ class Syncer:
         self._buckets = buckets.group_names(shape.tensors, elements)
         slot = max(buckets.size_of([shape.tensors[n] for n in b], dtype) for b in self._buckets)
         self._stamp = 0
+        self.engine_gib = 0.0
+        """The most GPU memory that torch has held in any engine rank."""
         self._links: list[Link] = []
         packers = {0}
         for transport in dict.fromkeys(plan.transports):
@@ -69,6 +71,8 @@ class Syncer:
             previous = [call for link in self._links for call in link.send(manifest)]
             previous += rollout.each("on_ranks", "receive", manifest)
         rollout.wait(previous)
+        if self.plan.device == "cuda":  # Asked now, while the engines compute nothing.
+            self.engine_gib = max(map(max, rollout.wait(rollout.each("on_ranks", "peak_gib"))))
         confirmed = rollout.wait(rollout.each("finish_sync", version))
         for seat, found in zip(rollout.seats, confirmed, strict=True):
             if found != version:

@@ -1,0 +1,105 @@
+"""Deaths, stalls and signals: the run recovers or ends, and leaves nothing."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import time
+
+import harness
+import nodes
+import psutil
+import pytest
+import ray
+import torch
+
+LOOPS = f"run.loop={harness.PLUGINS}/lifecycle.py"
+slow = pytest.mark.slow
+
+
+def assert_nothing_is_reserved():
+    deadline = time.monotonic() + 20
+    while ray.available_resources().get("CPU") != ray.cluster_resources()["CPU"]:
+        assert time.monotonic() < deadline
+        time.sleep(0.2)
+    assert all(group["state"] == "REMOVED" for group in ray.util.placement_group_table().values())
+
+
+@slow
+def test_dead_workers_are_replaced_and_the_run_is_the_same(train):
+    settings = "run.steps=5", "run.save_every=2", "actor.ranks=2", "actor.backend=fsdp"
+    hurt, whole = train(*settings, f"{LOOPS}:deaths"), train(*settings, folder="whole")
+    assert "rollout replica 0 on node 127.0.0.1 died in generate. Replacing it" in hurt.output
+    assert "actor rank 1 on node 127.0.0.1 died" in hurt.output and "step-2" in hurt.output
+    assert [row["step"] for row in hurt.steps] == [1, 2, 3, 4, 5]
+    torch.testing.assert_close(hurt.weights, whole.weights, atol=0, rtol=0)
+    assert_nothing_is_reserved()
+
+
+def test_restarts_are_limited(train):
+    result = train("run.steps=5", "run.max_restarts=1", f"{LOOPS}:deaths", expect=1)
+    assert "Replacing it (1 of run.max_restarts=1)" in result.output
+    assert "error: actor rank 0 on node 127.0.0.1 died" in result.output
+    assert_nothing_is_reserved()
+
+
+def test_a_stall_names_who_waits_with_the_stack(train):
+    output = train(f"{LOOPS}:stall", expect=1).output
+    assert "actor rank 0 on node 127.0.0.1 has been in freeze" in output
+    assert "lifecycle.py" in output.split("The end of")[1]
+    assert_nothing_is_reserved()
+
+
+@pytest.mark.parametrize(
+    "layout",
+    ["actor.ranks=2 model.dtype=bf16"]
+    + [
+        pytest.param(f"actor.ranks=2 actor.{x}", marks=slow)
+        for x in ("backend=fsdp", "zero_stage=3")
+    ],
+)
+def test_a_gradient_that_is_not_finite_is_skipped_until_it_repeats(train, layout):
+    result = train(f"{LOOPS}:poisoned", "run.steps=9", *layout.split(), expect=1)
+    assert [row["actor/grad_norm"] is None for row in result.steps] == [True, False, True, True]
+    assert all(row["rollout/logprob_gap"] < 0.05 for row in result.steps)
+    assert "not finite in 3 updates in a row" in result.output
+
+
+@pytest.mark.parametrize(
+    "number",
+    [signal.SIGTERM, *(pytest.param(n, marks=slow) for n in (signal.SIGINT, signal.SIGKILL))],
+)
+def test_a_signal_leaves_nothing_and_only_loopback_is_used(small, tmp_path, number):
+    """Also: the driver loads no engine or DeepSpeed, and Ray probes no cloud address."""
+    command = nodes.command(tmp_path, *small, "run.steps=9999")
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, process_group=0) as process:
+        next(line for line in process.stdout if line.startswith("step 2/"))
+        driver = psutil.Process(process.pid)
+        family = [driver, *driver.children(recursive=True)]
+        addresses = set()
+        for member in family:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                addresses |= {
+                    a.ip for c in member.net_connections() for a in (c.laddr, c.raddr) if a
+                }
+        (os.killpg if number == signal.SIGINT else os.kill)(process.pid, number)  # As Ctrl-C does.
+        output = process.stdout.read()
+    assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"} and len(family) > 5
+    _, alive = psutil.wait_procs(family, timeout=45)
+    assert not [member.cmdline() for member in alive if member.status() != psutil.STATUS_ZOMBIE]
+    if number != signal.SIGKILL:
+        assert process.returncode == 128 + number
+        last = harness.read_lines(tmp_path / "metrics.jsonl")[-1]["step"]
+        assert f"Stopped after step {last}, saved" in output
+        assert (tmp_path / f"checkpoints/step-{last}/state.json").exists()
+
+
+@slow
+def test_memory_is_flat_over_500_steps(small, tmp_path):
+    settings = "run.steps=500", "algorithm.kl_coef=0.1", "actor.lr=1e-6", "rollout.max_new_tokens=3"
+    rows = nodes.train(tmp_path, *small, *settings, f"{LOOPS}:measure_memory").steps
+    early, late = rows[149], rows[499]
+    print({name: (early[name], late[name]) for name in early if name.startswith("mib/")})
+    for name in ("driver", "actor", "reference", "replica", "store"):
+        assert late[f"mib/{name}"] < early[f"mib/{name}"] + 30, name
+    assert late["references"] <= early["references"] + 10

@@ -1,0 +1,205 @@
+"""A run that is stopped and started again is the run that was never stopped."""
+
+import json
+import shutil
+from pathlib import Path
+
+import harness
+import plain
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from rlhf import export
+from rlhf.checkpoints import shards
+
+STOP = f"run.loop={harness.PLUGINS}/lifecycle.py:stopped_in_step_4"
+KEPT = Path(__file__).parent / "format-1"
+slow = pytest.mark.slow
+
+
+def timeless(result):
+    return [{k: v for k, v in row.items() if not k.startswith("time/")} for row in result.metrics]
+
+
+def assert_same_run(found, expected):
+    assert timeless(found) == timeless(expected)
+    assert all(found.samples(row["step"]) == expected.samples(row["step"]) for row in found.steps)
+    torch.testing.assert_close(found.weights, expected.weights, atol=0, rtol=0)
+
+
+def rewind(result, step, to):
+    """A copy of a run, as if it had died some time after this step's checkpoint."""
+    shutil.copytree(result.folder, to, ignore=shutil.ignore_patterns("model"))
+    for folder in (to / "checkpoints").iterdir():
+        if int(folder.name.removeprefix("step-")) > step:
+            (folder / "state.json").unlink()
+    return to
+
+
+SIX = ["run.steps=6", "run.save_every=1", "run.keep_checkpoints=9", "actor.weight_decay=0.1"]
+
+
+@pytest.fixture(scope="module")
+def unbroken(cluster, small, tmp_path_factory):
+    return harness.train(tmp_path_factory.mktemp("unbroken"), *small, *SIX)
+
+
+def test_three_and_three_steps_equal_six(train, unbroken, tmp_path):
+    """7 rows at 3 a step: the stop falls inside an epoch. The newest checkpoint is damaged."""
+    folder = rewind(unbroken, 4, tmp_path / "run")
+    shard = folder / "checkpoints/step-4/actor-0.safetensors"
+    shard.write_bytes(shard.read_bytes()[:-1] + b"?")
+    resumed = train(*SIX, "run.keep_checkpoints=2")
+    assert "step-4 is damaged" in resumed.output and "Resuming from" in resumed.output
+    assert_same_run(resumed, unbroken)
+    assert sorted(p.name for p in (folder / "checkpoints").iterdir()) == ["step-5", "step-6"]
+
+
+@pytest.mark.parametrize(
+    "algorithm",
+    [
+        "algorithm=ppo algorithm.kl_coef=0.1 algorithm.kl_target=0.01 algorithm.kl_horizon=10 "
+        "algorithm.minibatches=2 algorithm.epochs=2 critic.warmup_steps=1 actor.warmup_steps=2 "
+        "actor.schedule=linear",
+        f"algorithm=dapo reward.function={harness.PLUGINS}/rewards.py:parity actor.backend=fsdp "
+        "rollout.samples_per_prompt=2 algorithm.overlong_buffer=4",
+    ],
+    ids=["ppo", "dapo"],
+)
+@slow
+def test_a_stopped_run_resumes_exactly(train, algorithm):
+    settings = ["run.steps=6", *algorithm.split()]
+    stopped = train(*settings, STOP, expect=128 + 15)
+    assert "Stopped after step 3, saved" in stopped.output and len(stopped.steps) == 3
+    resumed = train(*settings, STOP)
+    assert_same_run(resumed, train(*settings, folder="unbroken"))
+    if "ppo" in algorithm:
+        assert "actor/lr" not in resumed.steps[0] and "critic/loss" in resumed.steps[0]
+        rates = [(u + 1) / 8 if u < 8 else 1 - (u - 8) / 12 for u in range(20)]
+        means = [1e-3 * sum(rates[first : first + 4]) / 4 for first in range(0, 20, 4)]
+        assert [row["actor/lr"] for row in resumed.steps[1:]] == pytest.approx(means)
+        assert len({row["actor/kl_coef"] for row in resumed.steps[1:]}) == 5
+    else:
+        assert any(row.get("rollout/filtered_groups") for row in resumed.steps)
+
+
+def state_of(folder, step):
+    files = [str(path) for path in (folder / f"checkpoints/step-{step}").glob("actor-*")]
+    with shards.opened(files) as readers:
+        return {
+            key: {n: r[key]().clone() for n, r in readers.items()}
+            for key in readers["model.model.norm.weight"]
+        }
+
+
+@pytest.mark.parametrize(
+    "layouts",
+    [
+        ["actor.backend=fsdp actor.ranks=2", "actor.zero_stage=3"],
+        pytest.param(
+            [
+                "actor.zero_stage=3 actor.ranks=2",
+                "actor.ranks=2 actor.offload=true",
+                "actor.backend=fsdp",
+            ],
+            marks=slow,
+        ),
+    ],
+    ids=["fsdp-and-back", "deepspeed-ranks"],
+)
+def test_a_resume_on_another_layout_makes_the_same_update(train, unbroken, tmp_path, layouts):
+    folder = rewind(unbroken, 3, tmp_path / "run")
+    for step, layout in enumerate(layouts, 4):
+        train(*SIX, f"run.steps={step}", *layout.split())
+        found, expected = state_of(folder, step), state_of(unbroken.folder, step)
+        for key in ("weight", "exp_avg", "exp_avg_sq"):
+            assert plain.relative_error(found[key], expected[key]) < 1e-5
+
+
+def test_an_async_resume_trains_each_prompt_once(train):
+    settings = "run.steps=6", "rollout.max_staleness=2", STOP
+    train(*settings, expect=128 + 15)
+    resumed = train(*settings)
+    groups = [sample["group"] for step in range(1, 7) for sample in resumed.samples(step)]
+    assert groups == [draw for draw in range(18) for _ in range(4)]
+    assert [row["rollout/staleness_max"] for row in resumed.steps[:3]] == [0, 1, 2]
+
+
+def test_changes_and_second_runs_are_refused(train, unbroken, other_model, tmp_path):
+    import fcntl
+
+    folder = rewind(unbroken, 6, tmp_path / "run")
+    before = (folder / "metrics.jsonl").read_text()
+    (tmp_path / "other.jsonl").write_text('{"prompt": "Other"}')
+    for change, message in {
+        f"model.path={other_model}": "another model.path",
+        f"data.train={tmp_path}/other.jsonl": "another data.train",
+        "algorithm=dapo": "another algorithm.name (was grpo, now dapo)",
+        "run.steps=5": "is past that",
+    }.items():
+        assert message in train(*SIX, change, expect=2).output
+    with (folder / ".lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert "in use by a live run" in train(*SIX, expect=2).output
+    for state in folder.glob("checkpoints/*/state.json"):
+        state.write_text(state.read_text().replace('"tokens": ', '"tokens": 1'))
+    assert "Every checkpoint" in train(*SIX, expect=2).output
+    assert (folder / "metrics.jsonl").read_text() == before
+
+
+def test_a_folder_of_the_users_is_not_overwritten(train, tmp_path):
+    (tmp_path / "run/model").mkdir(parents=True)
+    assert "would be overwritten" in train(expect=2).output
+
+
+def test_a_failed_save_leaves_the_previous_checkpoint(train):
+    """The kernel refuses the write part of the way in, as on a full disk."""
+    loop = f"run.loop={harness.PLUGINS}/lifecycle.py:disk_fills"
+    failed = train(loop, "run.save_every=1", "run.keep_checkpoints=1", expect=1)
+    assert "step-2 failed" in failed.output and "Traceback" not in failed.output
+    assert [p.name for p in (failed.folder / "checkpoints").iterdir()] == ["step-1"]
+    assert export.main([f"{failed.folder}/checkpoints/step-1", f"{failed.folder}/out"]) == 0
+
+
+def test_any_checkpoint_exports(unbroken, tmp_path, capsys):
+    assert export.main([f"{unbroken.folder}/checkpoints/step-6", str(tmp_path)]) == 0
+    torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), unbroken.weights)
+    assert export.main([f"{unbroken.folder}/checkpoints/step-6", str(tmp_path)]) == 2
+    assert export.main([f"{unbroken.folder}/checkpoints/step-7", f"{tmp_path}/new"]) == 2
+
+
+def test_the_kept_format_1_run_resumes(cluster, tmp_path, monkeypatch):
+    """These files were written by the first release. Never write them again."""
+    monkeypatch.chdir(shutil.copytree(KEPT, tmp_path / "kept"))
+    resumed = harness.train("run", "recipe=recipe.yaml", "run.steps=3")
+    assert "Resuming from" in resumed.output
+    expected = json.loads(Path("step-3.json").read_text())
+    assert [row["step"] for row in resumed.metrics] == [1, 2, 3]
+    assert {name: resumed.steps[-1][name] for name in expected} == pytest.approx(expected, rel=1e-3)
+
+
+@slow
+def test_checkpoints_on_s3(train, unbroken, monkeypatch):
+    import fsspec
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    try:
+        variables = {
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.get_host_and_port()[1]}",
+            "AWS_ACCESS_KEY_ID": "test",
+            "AWS_SECRET_ACCESS_KEY": "not-a-real-secret",
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        fsspec.filesystem("s3").mkdir("bucket")
+        settings = *SIX, "run.checkpoint_dir=s3://bucket/run", "run.keep_checkpoints=1"
+        train(*settings, "run.steps=3")
+        assert_same_run(train(*settings), unbroken)
+        listed = fsspec.filesystem("s3").ls("bucket/run", refresh=True)
+        assert listed == ["bucket/run/step-6"]
+    finally:
+        server.stop()

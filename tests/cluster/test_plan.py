@@ -1,0 +1,184 @@
+"""Planning is pure, so these tests need no Ray."""
+
+import re
+import time
+from collections import Counter
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rlhf.cluster import plan_view
+from rlhf.cluster.nodes import GIB, Node, described
+from rlhf.cluster.plan import make_plan
+from rlhf.config.compose import compose
+from rlhf.config.schema import Config
+from rlhf.errors import InputError
+from rlhf.models import Shape
+
+
+def shape(billions, layers, hidden, intermediate, heads, kv_heads):
+    sizes = layers, hidden, intermediate, heads, kv_heads, hidden // heads, 151936, 32768
+    return Shape({}, int(billions * 1e9), *sizes)
+
+
+SMALL = shape(0.5, 24, 896, 4864, 14, 2)
+MEDIUM = shape(1.5, 28, 1536, 8960, 12, 2)
+SEVEN = shape(7.6, 28, 3584, 18944, 28, 4)
+HUGE = shape(72, 80, 8192, 29568, 64, 8)
+
+
+def plan(nodes, overrides="", model=MEDIUM):
+    config = compose(["data.train=any.jsonl", *overrides.split()])
+    nodes = described(nodes) if isinstance(nodes, str) else nodes
+    return make_plan(config, nodes, {"actor": model, "reference": model})
+
+
+def test_one_gpu_overlaps_and_syncs_by_ipc():
+    made = plan("1x1x80")
+    assert (made.engine, made.dtype, made.transports) == ("vllm", "bf16", ["ipc"])
+    assert made.overlap and not made.memory.sleep
+
+
+def test_shared_gpus_take_turns_and_sleep_only_if_they_must():
+    roomy, tight = plan("1x8x80"), plan("1x8x40", "actor.backend=fsdp", SEVEN)
+    assert roomy.layout.trainers["actor"] == list(range(8)) and len(roomy.layout.replicas) == 8
+    assert not roomy.overlap and not roomy.memory.sleep
+    assert tight.memory.sleep
+
+
+def test_split_gives_each_side_a_half():
+    made = plan("2x4x80", "placement=split rollout.tensor_parallel=2")
+    assert made.layout.trainers["reference"] == [0, 1, 2, 3]
+    assert made.layout.replicas == [[4, 5], [6, 7]]
+    assert made.overlap and made.transports == ["nccl", "nccl"]
+
+
+def test_explicit_bundles_mix_the_transports():
+    made = plan("1x4x80", "actor.bundles=[0,1] reference.bundles=[3] rollout.bundles=[1,1,2]")
+    assert made.transports == ["ipc", "ipc", "nccl"]
+    assert plan_view.as_dict(made)["bundles"][3]["roles"] == ["reference 0"]
+
+
+CPUS = [Node("a", "a", 2, 0)]
+FEW_CPUS = [Node("a", "a", 2, 4, gpu_bytes=80 * GIB)]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "overrides", "message"),
+    [
+        ("1x1x80", "placement=split", "needs 2 GPUs, but 1 are free"),
+        ("1x4x80", "actor.ranks=8", "needs 8 GPUs, but 4 are free"),
+        ("1x4x80", "cluster.gpus=8", "needs 8 GPUs, but 4 are free"),
+        (CPUS, "actor.ranks=4", "needs 4 CPUs, but 2 are free"),
+        (FEW_CPUS, "actor.ranks=4", "only 2 of 4 GPUs have one"),
+        ("4x2x80", "rollout.tensor_parallel=4", "must fit one node"),
+        ("2x3x80", "rollout.tensor_parallel=2 rollout.replicas=3", "2 of 3 replicas fit"),
+    ],
+)
+def test_a_shortage_names_the_numbers_and_a_layout_that_works(nodes, overrides, message):
+    with pytest.raises(InputError, match=message) as refusal:
+        plan(nodes, overrides)
+    remedy = re.search(r"\. ([^ ]+=[^,]*) would work", str(refusal.value))[1]
+    assert plan(nodes, f"{overrides} {remedy}")
+
+
+@pytest.mark.parametrize(
+    ("nodes", "overrides", "message"),
+    [
+        ("1x8x80", "rollout.tensor_parallel=8", r"12 attention heads.*\[1, 2, 4, 6, 12\]"),
+        ("1x8x80", "actor.sequence_parallel=8", "12 attention heads"),
+        ("1x2x80", "actor.bundles=[0,0]", "two ranks of one NCCL group on one GPU"),
+        ("1x2x80", "sync.transport=nccl", "two ranks of one NCCL group on one GPU"),
+        ("1x2x80", "sync.transport=ray", "two ranks of one NCCL group on one GPU"),
+        ("1x2x80", "actor.ranks=1 rollout.tensor_parallel=2", "two ranks of one NCCL group"),
+        ("1x2x80", "placement=split sync.transport=ipc", "needs an actor rank on every bundle"),
+        ("1x4x80", "actor.bundles=[0,3] rollout.bundles=[0]", "no gaps"),
+        ("1x4x80", "actor.bundles=[0,1] actor.ranks=3", "must list 1 for each"),
+        ("1x4x80", "actor.backend=fsdp actor.shard_size=3", "must divide the actor's 4 ranks"),
+        ("1x2x80", "placement.overlap=true", "must take turns"),
+        ("1x1x80", "rollout.memory_fraction=0.02", "no room for the KV cache"),
+        ("1x1x80", "cluster.gpus=1 actor.ranks=2", "but cluster.gpus=1"),
+        (CPUS, "sync.transport=nccl", "needs GPUs"),
+        (CPUS, "cluster.gpus=1", "1 GPUs, but 0 are free"),
+        (CPUS, "rollout.tensor_parallel=2", "runs on one device"),
+        ([Node("a", "a", 8, 0, busy_gpus=2)], "", r"0 are free \(2 in use\)"),
+    ],
+)
+def test_impossible_layouts_are_refused(nodes, overrides, message):
+    with pytest.raises(InputError, match=message):
+        plan(nodes, overrides)
+
+
+def test_a_model_that_cannot_fit_is_refused_with_remedies_that_work():
+    with pytest.raises(InputError, match=r"72.0B.*80 GiB.*tensor_parallel=4.*zero_stage=3"):
+        plan("1x8x80", model=HUGE)
+    assert plan("1x8x80", "rollout.tensor_parallel=4 actor.zero_stage=3 actor.offload=true", HUGE)
+
+
+@settings(max_examples=1500)
+@given(
+    st.lists(st.tuples(st.integers(0, 9), st.integers(0, 8)), min_size=1, max_size=5),
+    st.sampled_from(["shared", "split"]),
+    st.sampled_from([1, 1, 2, 4]),
+    st.sampled_from([SMALL, MEDIUM, SEVEN]),
+    st.data(),
+)
+def test_no_plan_oversubscribes_a_device_or_splits_a_replica(sizes, placement, size, model, data):
+    nodes = [Node(str(i), str(i), *free, gpu_bytes=80 * GIB) for i, free in enumerate(sizes)]
+    config, maybe = Config(), st.none() | st.integers(1, 8)
+    config.placement.name, config.rollout.tensor_parallel = placement, size
+    config.rollout.engine, config.actor.zero_stage = "vllm", data.draw(st.sampled_from([2, 3]))
+    config.actor.ranks, config.rollout.replicas = data.draw(maybe), data.draw(maybe)
+    config.cluster.gpus = data.draw(maybe)
+    if named := data.draw(st.none() | st.none() | st.lists(st.integers(0, 4), max_size=4)):
+        config.rollout.bundles = named
+    try:
+        made = make_plan(config, nodes, {"actor": model, "reference": model})
+    except InputError:
+        return
+    layout = made.layout
+    for node, count in Counter(layout.nodes).items():
+        assert count <= node.cpus and (not layout.gpu or count <= node.gpus)
+    for bundles in (*layout.trainers.values(), *layout.replicas):
+        assert len(set(bundles)) == len(bundles)
+    for replica in layout.replicas:
+        assert len(replica) == size and len({layout.nodes[bundle] for bundle in replica}) == 1
+    homes = [layout.nodes[bundle].id for bundle in layout.trainers["actor"]]
+    assert homes == sorted(homes, key=homes.index), "ranks of one node are neighbours"
+    assert config.actor.ranks in (None, len(homes))
+    assert config.rollout.replicas in (None, len(layout.replicas))
+    assert len(layout.nodes) <= (config.cluster.gpus or 99)
+    assert placement == "shared" or not layout.beside_rollout()
+    pairs = zip(layout.replicas, made.transports, strict=True)
+    group = [layout.trainers["actor"][0], *(b for r, t in pairs if t == "nccl" for b in r)]
+    assert len(set(group)) == len(group)
+    assert max(made.memory.bundle_bytes or [0]) <= 1.15 * 80 * GIB
+
+
+@pytest.mark.parametrize("placement", ["shared", "split"])
+def test_planning_1024_gpus_takes_under_a_second(placement):
+    config = compose([f"placement={placement}", "rollout.tensor_parallel=4", "actor.backend=fsdp"])
+    began = time.process_time()
+    made = make_plan(config, described("128x8x80"), {"actor": HUGE, "reference": HUGE})
+    assert len(plan_view.as_text(made).splitlines()) > 1024
+    assert time.process_time() - began < 1
+
+
+@pytest.mark.parametrize(
+    ("recipe", "model"),
+    [
+        ("grpo_gsm8k", MEDIUM),
+        ("ppo_gsm8k", SMALL),
+        ("dapo_7b", SEVEN),
+        ("async_gsm8k", MEDIUM),
+        ("calculator_gsm8k", MEDIUM),
+        ("best_of_n_gsm8k", MEDIUM),
+    ],
+)
+def test_full_size_recipes_fit_an_8_gpu_node(recipe, model):
+    config = compose([f"recipe={recipe}"])
+    roles = ["actor", *["reference"] * (config.algorithm.kl_coef > 0)]
+    roles += ["critic"] * (config.algorithm.advantage == "gae")
+    made = make_plan(config, described("1x8x80"), dict.fromkeys(roles, model))
+    assert len(made.layout.nodes) == 8 and max(made.memory.bundle_bytes) < 76 * GIB

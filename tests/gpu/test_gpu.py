@@ -1,0 +1,128 @@
+"""What only a GPU can show. One is enough: `pytest -m gpu`.
+
+NCCL refuses two ranks on one device, unless their NCCL_HOSTID differs. So two Ray nodes on this
+machine, each with the same GPU and an id of its own, stand in for two GPUs.
+"""
+
+import subprocess
+import sys
+
+import nodes
+import plain
+import pytest
+import tiny
+import torch
+from harness import PLUGINS
+
+pytestmark = pytest.mark.gpu
+RECORD = [
+    f"run.loop={PLUGINS}/recording.py:gradients",
+    "rollout.engine=transformers",
+    "actor.lr=0",
+    "actor.betas=[0,0.999]",
+    "actor.max_grad_norm=0",
+    "algorithm.kl_coef=0.1",
+    "run.steps=3",
+]
+VLLM = ["rollout.engine=vllm", "rollout.engine_args.enforce_eager=true"]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("model"), "qwen2", head_dim=64, hidden_size=256)
+
+
+@pytest.fixture
+def train(small, model, tmp_path):
+    def run(*overrides, folder="run"):
+        result = nodes.train(tmp_path / folder, *small, f"model.path={model}", *overrides)
+        print(result.output, result.steps[-1])
+        assert "on cuda" in result.output and "pads its samples" not in result.output
+        return result
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def two_gpus():
+    with nodes.Nodes() as cluster:
+        for host in "ab":
+            cluster.add("--num-cpus=2", "--num-gpus=1", env={"NCCL_HOSTID": host})
+        yield f"cluster.address={cluster.address}"
+
+
+def assert_plain_gradient(result, model):
+    exact = plain.load(model)
+    for step in (1, 2):
+        record = torch.load(result.folder / f"step-{step}.pt")
+        expected = plain.grpo(exact, exact, record["samples"], kl=0.1)
+        error = plain.relative_error(record["actor"], expected)
+        rounded = plain.load(model).bfloat16()
+        noise = plain.relative_error(plain.grpo(rounded, rounded, record["samples"]), expected)
+        print(f"gradient error {error:.4f}; plain transformers in bf16 {noise:.4f}")
+        assert error < 1.5 * noise
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_fast_path_has_the_plain_gradient(train, model, compiled):
+    assert_plain_gradient(train(*RECORD, f"actor.compile={compiled}"), model)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "actor.zero_stage=3 actor.gradient_checkpointing=true placement.sleep=true",
+        "actor.backend=fsdp placement.sleep=true",
+        "actor.backend=fsdp actor.sequence_parallel=2 actor.offload=true reference.offload=true",
+    ],
+    ids=["zero3", "fsdp", "ulysses"],
+)
+def test_two_nccl_ranks(train, model, two_gpus, layout):
+    assert_plain_gradient(train(*RECORD, two_gpus, "actor.ranks=2", *layout.split()), model)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    ["sync.transport=nccl rollout.max_staleness=1 " + " ".join(VLLM), "sync.transport=ray"],
+    ids=["nccl", "ray"],
+)
+def test_sync_between_gpus(train, two_gpus, layout):
+    settings = ["rollout.engine=transformers", "placement=split", "actor.offload=true"]
+    result = train(two_gpus, *settings, *layout.split(), "run.steps=4", "sync.bucket_mib=1")
+    assert [row["sync/version"] for row in result.steps] == [1, 2, 3, 4]
+    on_policy = [row for row in result.steps if not row["rollout/staleness_max"]]
+    assert on_policy and all(row["rollout/logprob_gap"] < 0.05 for row in on_policy)
+
+
+def test_memory_is_flat_over_50_syncs_with_sleep(train):
+    loop = f"run.loop={PLUGINS}/gpu.py:watch_memory"
+    steps = train(*VLLM, loop, "placement.sleep=true", "run.steps=50", "actor.lr=1e-4").steps
+    for name in ("actor_awake_gib", "actor_asleep_gib", "memory/rollout_gib"):
+        print(name, steps[9][name], steps[-1][name])
+        assert steps[-1][name] == pytest.approx(steps[9][name], rel=0.02)
+    assert steps[-1]["actor_asleep_gib"] < steps[-1]["actor_awake_gib"] - 0.01
+    assert max(row["rollout/logprob_gap"] for row in steps) < 0.05
+
+
+def test_a_killed_engine_is_replaced(train):
+    result = train(*VLLM, f"run.loop={PLUGINS}/gpu.py:lose_engine", "run.steps=3")
+    assert "Replacing it" in result.output and "Restarting" not in result.output
+    assert [len(result.samples(step)) for step in (1, 2, 3)] == [12] * 3
+    assert max(row["rollout/logprob_gap"] for row in result.steps) < 0.05
+
+
+def test_a_bf16_run_resumes(train):
+    settings = "rollout.engine=transformers", "run.save_every=2", "run.keep_checkpoints=3"
+    whole = train(*settings, "run.steps=4")
+    expected, rewards = whole.weights, [row["reward/mean"] for row in whole.steps]
+    (whole.folder / "checkpoints" / "step-4" / "state.json").unlink()
+    resumed = train(*settings, "run.steps=4")
+    assert "step-2" in resumed.output
+    assert [row["reward/mean"] for row in resumed.steps][:3] == rewards[:3]
+    assert plain.relative_error(resumed.weights, expected) < 1e-3
+
+
+def test_the_doctor_broadcasts_over_nccl(two_gpus):
+    done = subprocess.run([sys.executable, "-m", "rlhf.doctor", two_gpus], capture_output=True)
+    print(done.stdout.decode(), done.stderr.decode())
+    assert done.returncode == 0 and b"nccl" in done.stdout.lower()

@@ -1,0 +1,83 @@
+"""Private Ray clusters of several nodes, and training in a process of its own."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from harness import Result
+
+RAY = [sys.executable, "-m", "ray.scripts.scripts"]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+class Nodes(contextlib.ExitStack):
+    """Starts nodes with `add`, the first as head, and ends those processes on exit."""
+
+    def __init__(self):
+        super().__init__()
+        self.address = None
+        self.home = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="ray-")))
+        (self.home / "ray_bootstrap_config.yaml").write_text("{}")  # Or it probes cloud hosts.
+
+    def add(self, *options, env=None, ip="127.0.0.1", prefix=()):
+        ports = "dashboard-agent-listen dashboard-agent-grpc runtime-env-agent metrics-export"
+        options = [*options, *(f"--{name}-port={free_port()}" for name in ports.split())]
+        options += ["--min-worker-port=0", "--max-worker-port=0", "--object-store-memory=200000000"]
+        if self.address is None:
+            self.address = f"{ip}:{free_port()}"
+            options += ["--head", f"--port={self.address.split(':')[1]}", f"--temp-dir={self.home}"]
+            options += [f"--ray-client-server-port={free_port()}", "--disable-usage-stats"]
+            if not any(option.startswith("--dashboard-port") for option in options):
+                options.append("--include-dashboard=false")
+        else:
+            options.append(f"--address={self.address}")
+        log = self.home / f"node-{time.time_ns()}.log"
+        with log.open("w") as output:
+            process = subprocess.Popen(
+                [*prefix, *RAY, "start", "--block", f"--node-ip-address={ip}", *options],
+                env=os.environ | {"HOME": str(self.home), "PYTHONUNBUFFERED": "1"} | (env or {}),
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+        self.callback(end, process)
+        deadline = time.monotonic() + 120
+        while "--block" not in log.read_text():
+            assert process.poll() is None and time.monotonic() < deadline, log.read_text()
+            time.sleep(0.2)
+
+
+def end(process):
+    process.terminate()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(15)
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)  # The session that `add` began.
+    process.wait()
+
+
+def command(folder, *overrides):
+    return [sys.executable, "-m", "rlhf.train", f"run.dir={folder}", *overrides]
+
+
+def train(folder, *overrides, expect=0, prefix=(), **options):
+    done = subprocess.run(
+        [*prefix, *command(folder, *overrides)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=900,
+        **options,
+    )
+    assert done.returncode == expect, done.stdout
+    return Result(done.returncode, done.stdout, Path(folder))

@@ -1,0 +1,79 @@
+"""GRPO and PPO in one process, one sample at a time, with nothing from rlhf."""
+
+import statistics
+
+import torch
+from transformers import AutoModel, AutoModelForCausalLM
+
+
+def load(path, kind=AutoModelForCausalLM, device="cpu"):
+    return kind.from_pretrained(path, dtype=torch.float32).to(device).eval()
+
+
+def score(model, sample, temperature):
+    """Log-prob and entropy at each token that the policy sampled."""
+    ids, mask = (torch.tensor(sample[name], device=model.device) for name in ("ids", "mask"))
+    logprobs = (model(ids[None]).logits[0, :-1] / temperature).log_softmax(-1)[mask[1:]]
+    return logprobs.gather(1, ids[mask][:, None])[:, 0], -(logprobs.exp() * logprobs).sum(1)
+
+
+def gradient_of(loss, parameters):
+    found = torch.autograd.grad(loss, list(parameters.values()))
+    return dict(zip(parameters, found, strict=True))
+
+
+def grpo(model, reference, samples, temperature=1.0, kl=0.0, entropy=0.0, per_sample=False):
+    losses = []
+    for sample in [sample for sample in samples if sample["trained"]]:
+        rewards = [other["reward"] for other in samples if other["id"][0] == sample["id"][0]]
+        advantage = (sample["reward"] - statistics.mean(rewards)) / (
+            statistics.stdev(rewards) + 1e-6
+        )
+        logprobs, entropies = score(model, sample, temperature)
+        loss = -advantage * (logprobs - logprobs.detach()).exp() - entropy * entropies
+        if kl:
+            gap = score(reference, sample, temperature)[0].detach() - logprobs
+            loss = loss + kl * (gap.exp() - gap - 1).clamp(max=10)
+        losses.append(loss)
+    total = torch.stack([x.mean() for x in losses]) if per_sample else torch.cat(losses)
+    return gradient_of(total.mean(), {f"model.{n}": p for n, p in model.named_parameters()})
+
+
+def ppo(path, reference, critic_weights, samples, kl, gamma, lam):
+    """The gradients of the actor and of the critic."""
+    model, body = load(path), load(path, AutoModel)
+    head = {n: critic_weights[n].clone().requires_grad_() for n in ("value.weight", "value.bias")}
+    logprobs, values, advantages = [], [], []
+    for sample in samples:
+        ids, mask = torch.tensor(sample["ids"]), torch.tensor(sample["mask"])
+        hidden = body(ids[None]).last_hidden_state[0, :-1][mask[1:]]
+        values.append(hidden @ head["value.weight"][0] + head["value.bias"])
+        logprobs.append(score(model, sample, 1.0)[0])
+        rewards = (-kl * (logprobs[-1] - score(reference, sample, 1.0)[0])).tolist()
+        rewards[-1] += sample["reward"]
+        backwards, running, following = [], 0.0, 0.0
+        for reward, value in zip(rewards[::-1], values[-1].tolist()[::-1], strict=True):
+            running = reward + gamma * following - value + gamma * lam * running
+            backwards.append(running)
+            following = value
+        advantages.append(torch.tensor(backwards[::-1]))
+    trained = torch.cat([torch.full((sum(s["mask"]),), s["trained"]) for s in samples])
+    logprobs, values, advantages = map(torch.cat, (logprobs, values, advantages))
+    whitened = (advantages - advantages.mean()) / (advantages.var() + 1e-8).sqrt()
+    actor = -whitened * (logprobs - logprobs.detach()).exp()
+    critic = (values - (advantages + values.detach())).square() / 2
+    return (
+        gradient_of(actor[trained].mean(), {f"model.{n}": p for n, p in model.named_parameters()}),
+        gradient_of(
+            critic[trained].mean(), {f"model.{n}": p for n, p in body.named_parameters()} | head
+        ),
+    )
+
+
+def norm(tensors):
+    return float(torch.cat([t.flatten().double().cpu() for t in tensors.values()]).norm())
+
+
+def relative_error(found, expected):
+    assert found.keys() == expected.keys()
+    return norm({n: found[n].cpu() - expected[n].cpu() for n in expected}) / norm(expected)

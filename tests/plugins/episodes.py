@@ -1,0 +1,29 @@
+import asyncio
+
+from rlhf.samples import Trajectory
+
+ODD_SPLIT = [7, 7, 0, 9]
+"""No text encodes to these ids, and they hold the stop token, which is also the pad."""
+
+
+async def with_holes(prompt, generate):
+    trajectory = Trajectory(prompt.ids)
+    trajectory.add_reply(await generate(trajectory.context, max_new_tokens=3))
+    trajectory.add_observation(ODD_SPLIT)
+    trajectory.add_reply(await generate(trajectory.context))
+    return trajectory
+
+
+async def slow_first_row(prompt, generate):
+    """Its turns straddle the syncs of other steps."""
+    trajectory = Trajectory(prompt.ids)
+    for _ in range(3):
+        trajectory.add_reply(await generate(trajectory.context, max_new_tokens=3))
+        await asyncio.sleep(0.3 if prompt.answer == "0" else 0.01)
+    return trajectory
+
+
+async def broken_later(prompt, generate):
+    if prompt.answer == "4":
+        raise KeyError("a bug in the episode")
+    return await with_holes(prompt, generate)

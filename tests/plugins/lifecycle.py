@@ -1,0 +1,129 @@
+"""Loops that die, stall or are stopped at a chosen point. Each fault happens once in a run."""
+
+import os
+import signal
+from pathlib import Path
+
+import psutil
+
+from rlhf.errors import Stopped
+
+
+def pid(worker):
+    return os.getpid()
+
+
+async def replica_pid(replica):
+    return os.getpid()
+
+
+def once(run, name):
+    mark = Path(run.config.run.dir, f"{name}.happened")
+    return not mark.exists() and mark.write_text("") == 0
+
+
+def loop(run, before_step=None, in_step=None):
+    for step in run.steps():
+        if before_step:
+            before_step(step)
+        for batch in run.rollout.batches(step):
+            if in_step:
+                in_step(step)
+            run.learn(run.advantages(run.annotate(batch)))
+        run.update()
+        run.sync()
+
+
+def deaths(run):
+    """A replica dies before step 2, and the last actor rank in step 4."""
+
+    def before_step(step):
+        if step == 2 and once(run, "replica"):
+            os.kill(run.replicas.wait(run.replicas.call(replica_pid))[-1], signal.SIGKILL)
+
+    def in_step(step):
+        if step == 4 and once(run, "actor"):
+            run._parts.saver.finish()
+            os.kill(run.actor.wait(run.actor.call(pid))[-1], signal.SIGKILL)
+
+    loop(run, before_step, in_step)
+
+
+def stall(run):
+    def freeze(worker):
+        import time
+
+        time.sleep(3600)
+
+    run.actor.site.calls.stall_s = 2
+    run.actor.wait(run.actor.call(freeze))
+
+
+def stopped_in_step_4(run):
+    """As SIGTERM would, while the step is still generating and learning."""
+
+    def in_step(step):
+        if step == 4 and once(run, "stop"):
+            raise Stopped(signal.SIGTERM)
+
+    loop(run, in_step=in_step)
+
+
+def poisoned(run):
+    """Step 1 and every step from 3 on have a NaN advantage on one sample."""
+    for step in run.steps():
+        for batch in run.rollout.batches(step):
+            batch = run.advantages(run.annotate(batch))
+            batch[0].advantage = batch[0].advantage if step == 2 else float("nan")
+            run.learn(batch)
+        run.update()
+        run.sync()
+
+
+def disk_fills(run):
+    def limit_files(worker):
+        import resource
+
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+
+    def before_step(step):
+        if step == 2:
+            run._parts.saver.finish()
+            run.actor.wait(run.actor.call(limit_files))
+
+    loop(run, before_step)
+
+
+def measure_memory(run):
+    import ray
+    from ray._private.internal_api import get_memory_info_reply, get_state_from_address
+
+    pids = {
+        "driver": os.getpid(),
+        "actor": run.actor.wait(run.actor.call(pid))[0],
+        "reference": run.reference.wait(run.reference.call(pid))[0],
+        "replica": run.replicas.wait(run.replicas.call(replica_pid))[0],
+    }
+    state = get_state_from_address(ray.get_runtime_context().gcs_address)
+
+    def in_step(step):
+        if step % 10 == 0:
+            run.log(
+                {f"mib/{n}": psutil.Process(p).memory_info().rss / 2**20 for n, p in pids.items()}
+            )
+            run.log(
+                {
+                    "mib/store": get_memory_info_reply(state).store_stats.object_store_bytes_used
+                    / 2**20
+                }
+            )
+            run.log(
+                {
+                    "references": len(
+                        ray._private.worker.global_worker.core_worker.get_all_reference_counts()
+                    )
+                }
+            )
+
+    loop(run, in_step=in_step)

@@ -1,0 +1,54 @@
+"""Loops that write down what was trained on, and the gradient that the optimizer saw."""
+
+import torch
+
+from rlhf.payloads import fetch
+
+
+def moments(worker):
+    """With a first beta of 0, Adam's first moment is the last gradient."""
+    names = worker._trained_names()
+    return {name: worker.backend.get_state(name)["exp_avg"].cpu().clone() for name in names}
+
+
+def masters(worker):
+    names = worker._trained_names()
+    return {name: worker.backend.get_state(name)["weight"].cpu().clone() for name in names}
+
+
+def set_budget(run, tokens):
+    for feeder in run._parts.learner.feeders.values():
+        feeder._layout = (feeder._layout[0], tokens, feeder._layout[2])
+
+
+def gradients(run):
+    """Step 2 has one sample in each micro-batch; step 3 trains on a single sample."""
+    for step in run.steps():
+        if step == 2:
+            set_budget(run, 1)
+        seen, trained, batches = [], [], 0
+        for batch in run.rollout.batches(step):
+            batch = run.advantages(run.annotate(batch))
+            chosen = batch if step < 3 else [s for s in batch if s.advantage][: 1 - len(trained)]
+            run.learn(chosen)
+            seen, trained, batches = seen + batch, trained + chosen, batches + 1
+        run.update()
+        record = {
+            "samples": [
+                {
+                    "id": sample.id,
+                    "ids": payload["ids"].tolist(),
+                    "mask": payload["mask"].tolist(),
+                    "reward": sample.reward,
+                    "trained": sample in trained,
+                }
+                for sample, payload in zip(seen, fetch(seen), strict=True)
+            ],
+            "batches": batches,
+            "actor": run.actor.wait(run.actor.call(moments))[0],
+        }
+        if run.critic:
+            record["critic"] = run.critic.wait(run.critic.call(moments))[0]
+            record["critic_weights"] = run.critic.wait(run.critic.call(masters))[0]
+        torch.save(record, f"{run.config.run.dir}/step-{step}.pt")
+        run.sync()

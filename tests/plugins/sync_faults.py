@@ -1,0 +1,91 @@
+"""Loops that break the second sync, each in its own way, for replica 1 or for all."""
+
+import torch
+
+from rlhf.errors import RunError
+
+
+def one_step(run, step):
+    for batch in run.rollout.batches(step):
+        run.learn(run.advantages(run.annotate(batch)))
+    run.update()
+
+
+def drop_tensor(worker):
+    whole = worker.weights
+    worker.weights = lambda names: (w for w in whole(names) if "1.self_attn.k_proj" not in w[0])
+
+
+def rename_tensor(worker):
+    whole = worker.weights
+    worker.weights = lambda names: ((n.replace("v_proj", "w_proj"), t) for n, t in whole(names))
+
+
+def mend_actor(worker):
+    del worker.weights
+
+
+async def tamper(replica, fault):
+    group = replica.engine._receiver.group
+    group.__dict__.pop("broadcast", None)
+    deliver = group.broadcast
+
+    def flip_bit(buffer):
+        deliver(buffer)
+        buffer[len(buffer) // 2] ^= 1
+
+    def deliver_nothing(buffer):
+        deliver(torch.empty_like(buffer))
+
+    if fault:
+        group.broadcast = {"flip": flip_bit, "nothing": deliver_nothing}[fault]
+
+
+def each_fault(run):
+    """One started run meets every fault. It notes each error, mends the fault and syncs again."""
+    errors = {}
+
+    def expect_error(name, action):
+        try:
+            action()
+        except RunError as error:
+            errors[name] = str(error)
+        while run.actor.site.calls.open:
+            try:
+                run.actor.wait(list(run.actor.site.calls.open))
+            except RunError:
+                continue
+        run.replicas.wait(run.replicas.call(forget_names))
+
+    steps = run.steps()
+    one_step(run, next(steps))
+    for name, fault in (("dropped", drop_tensor), ("renamed", rename_tensor)):
+        run.actor.wait(run.actor.call(fault))
+        expect_error(name, run.sync)
+        run.actor.wait(run.actor.call(mend_actor))
+    for fault in ("flip", "nothing"):
+        run.replicas.wait([run.replicas.on(1, tamper, fault)])
+        expect_error(fault, run.sync)
+        run.replicas.wait([run.replicas.on(1, tamper, None)])
+    run.sync()
+    expect_error("changed weights", run._parts.syncer.prove)
+    run.sync()
+    torch.save(errors, f"{run.config.run.dir}/errors.pt")
+    one_step(run, next(steps))
+    one_step(run, next(steps))  # With no sync in between.
+
+
+async def forget_names(replica):
+    replica.engine._receiver._loaded.clear()
+
+
+async def raise_midway(replica):
+    def load(tensors):
+        raise ValueError("no room for this tensor")
+
+    replica.engine._receiver.load = load
+
+
+def receiver_raises(run):
+    run.replicas.wait([run.replicas.on(1, raise_midway)])
+    run.sync()

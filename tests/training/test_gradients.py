@@ -1,0 +1,119 @@
+"""The gradient that reaches the optimizer, against a plain implementation in one process."""
+
+import plain
+import pytest
+import torch
+from harness import PLUGINS
+
+RECORD = [
+    f"run.loop={PLUGINS}/recording.py:gradients",
+    "run.steps=3",
+    "run.keep_checkpoints=0",
+    "actor.lr=0",
+    "critic.lr=0",
+    "actor.betas=[0,0.999]",
+    "actor.max_grad_norm=0",
+]
+STREAM = "placement=split actor.micro_batch_tokens=40"
+HOLES = f"rollout.episode={PLUGINS}/episodes.py:with_holes"
+slow = pytest.mark.slow
+first_samples = []
+
+
+def records(result):
+    return [torch.load(result.folder / f"step-{step}.pt") for step in (1, 2, 3)]
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "algorithm.kl_coef=0.1",
+        f"actor.ranks=2 {STREAM} algorithm.kl_coef=0.1 rollout.replicas=2",
+        f"actor.zero_stage=3 {STREAM} actor.offload=true algorithm.entropy_coef=0.1",
+        "actor.zero_stage=3 actor.ranks=2 actor.gradient_checkpointing=true algorithm.kl_coef=0.1",
+        f"actor.backend=fsdp actor.ranks=2 {STREAM} algorithm.aggregation=seq-mean-token-mean",
+        "actor.sequence_parallel=2 actor.ranks=2 actor.offload=true placement.sleep=true",
+        pytest.param(
+            "actor.backend=fsdp actor.ranks=4 actor.shard_size=2 actor.sequence_parallel=2 "
+            "actor.offload=true actor.gradient_checkpointing=true",
+            marks=slow,
+        ),
+        pytest.param(
+            "actor.backend=fsdp algorithm.kl_coef=0.1 reference.offload=true placement.sleep=true",
+            marks=slow,
+        ),
+    ],
+)
+def test_grpo(train, tiny_model, other_model, layout):
+    settings = dict(pair.split("=") for pair in layout.split())
+    result = train(
+        *RECORD, f"reference.path={other_model}", "rollout.temperature=0.6", *layout.split()
+    )
+    model, reference = plain.load(tiny_model), plain.load(other_model)
+    for record, row in zip(records(result), result.steps, strict=True):
+        expected = plain.grpo(
+            model,
+            reference,
+            record["samples"],
+            temperature=0.6,
+            kl=float(settings.get("algorithm.kl_coef", 0)),
+            entropy=float(settings.get("algorithm.entropy_coef", 0)),
+            per_sample="algorithm.aggregation" in settings,
+        )
+        assert plain.relative_error(record["actor"], expected) < 1e-5
+        assert row["actor/grad_norm"] == pytest.approx(plain.norm(expected), rel=1e-4)
+        assert row["rollout/logprob_gap"] < 1e-4
+        assert row["actor/clip_fraction"] == 0
+    first, _, last = records(result)
+    assert (first["batches"] > 1) == (STREAM in layout)
+    assert sum(sample["trained"] for sample in last["samples"]) == 1
+    first_samples.append(sorted((s["id"], s["ids"]) for s in first["samples"]))
+    assert first_samples[-1] == first_samples[0], "every layout samples the same"
+    assert len({tuple(ids) for _, ids in first_samples[0]}) > 9, "samples have their own seeds"
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "actor.backend=fsdp",
+        pytest.param("actor.ranks=2 actor.zero_stage=3 actor.micro_batch_tokens=50", marks=slow),
+    ],
+)
+def test_ppo_with_tool_output_inside_replies(train, tiny_model, other_model, layout):
+    result = train(
+        *RECORD,
+        *layout.split(),
+        HOLES,
+        "algorithm=ppo",
+        "algorithm.kl_coef=0.1",
+        "algorithm.gamma=0.9",
+        f"reference.path={other_model}",
+    )
+    for record in records(result):
+        assert any("TFT" in _runs(sample["mask"]) for sample in record["samples"])
+        actor, critic = plain.ppo(
+            tiny_model,
+            plain.load(other_model),
+            record["critic_weights"],
+            record["samples"],
+            kl=0.1,
+            gamma=0.9,
+            lam=0.95,
+        )
+        assert plain.relative_error(record["actor"], actor) < 1e-5
+        assert plain.relative_error(record["critic"], critic) < 1e-5
+
+
+def _runs(mask):
+    return "".join("FT"[b] for a, b in zip([None, *mask], mask, strict=False) if a != b)
+
+
+@pytest.mark.parametrize("backend", ["deepspeed", pytest.param("fsdp", marks=slow)])
+def test_clipping_comes_after_the_division_in_bf16(train, tiny_model, backend):
+    result = train(
+        *RECORD, f"actor.backend={backend}", "model.dtype=bf16", "actor.max_grad_norm=0.01"
+    )
+    for record, row in zip(records(result)[:2], result.steps, strict=False):
+        expected = plain.grpo(plain.load(tiny_model), None, record["samples"])
+        assert row["actor/grad_norm"] == pytest.approx(plain.norm(expected), rel=0.05)
+        assert plain.norm(record["actor"]) == pytest.approx(0.01, rel=1e-3)

@@ -1,0 +1,47 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rlhf.samples import Sample
+from rlhf.training import packing
+
+groups = st.lists(
+    st.tuples(st.integers(1, 30), st.lists(st.integers(1, 60), min_size=1, max_size=5))
+)
+
+
+def samples_of(groups):
+    return [
+        Sample(group, index, prompt, length, length, 0.0, "stop", 0)
+        for group, (prompt, lengths) in enumerate(groups)
+        for index, length in enumerate(lengths)
+    ]
+
+
+def tokens(micro_batch, shared):
+    if shared:
+        prompts = {sample.group: sample.prompt_length for sample in micro_batch}
+        return sum(prompts.values()) + sum(sample.length for sample in micro_batch)
+    return len(micro_batch) * max((s.prompt_length + s.length for s in micro_batch), default=0)
+
+
+@given(groups, st.integers(1, 5), st.integers(1, 200), st.booleans(), st.integers(1, 9))
+def test_streamed_rounds_hold_each_sample_once_within_the_budget(groups, ranks, budget, shared, at):
+    samples, waiting, rounds = samples_of(groups), [], []
+    for start in range(0, len(samples), at):
+        shares, waiting = packing.full_rounds(
+            waiting + samples[start : start + at], ranks, budget, shared
+        )
+        assert all(micro_batch for share in shares for micro_batch in share)
+        rounds += zip(*shares, strict=True)
+    rounds += zip(*packing.all_rounds(waiting, ranks, budget, shared), strict=True)
+    micro_batches = [micro_batch for one in rounds for micro_batch in one]
+    assert [sample for micro_batch in micro_batches for sample in micro_batch] == samples
+    assert all(len(one) == ranks and any(one) for one in rounds)
+    assert all(len(batch) == 1 or tokens(batch, shared) <= budget for batch in micro_batches)
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_the_last_round_is_balanced(ranks):
+    shares = packing.all_rounds(samples_of([(5, [10] * 4)] * 4), ranks, 10_000, True)
+    assert [tokens(micro_batch, True) for (micro_batch,) in shares] == [180 // ranks] * ranks
