@@ -1,0 +1,186 @@
+"""SGLang's engine. Its plain methods block on an event loop, so this awaits its manager."""
+
+import asyncio
+import faulthandler
+import os
+import pickle
+import signal
+from collections.abc import Awaitable
+from typing import Any, TypeVar
+
+import psutil
+import sglang
+from sglang.srt.managers import io_struct as messages
+
+from rlhf.errors import EngineDied, RunError
+from rlhf.models import DTYPES
+from rlhf.rollout.engines import EngineSetup, Sampling
+from rlhf.rollout.engines.sglang_ranks import LOADER, Mailbox
+from rlhf.samples import Reply
+
+T = TypeVar("T")
+POLL_S = 0.5
+CONTEXT_MARGIN = 8
+"""SGLang refuses a prompt that ends within six tokens of its context."""
+VARIABLES = {
+    "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",  # For the margin, which is never used.
+    "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0",  # Other roles may share some of its GPUs.
+}
+
+
+class Engine:
+    def __init__(self, setup: EngineSetup) -> None:
+        for name, value in VARIABLES.items():
+            os.environ.setdefault(name, value)
+        # SGLang reports a crashed child with SIGQUIT, which would dump this process's core.
+        # Off the main thread, only faulthandler can catch a signal.
+        faulthandler.register(signal.SIGQUIT, os.open(os.devnull, os.O_WRONLY), all_threads=False)
+        self._stop_tokens, self._ranks = setup.stop_tokens, setup.config.rollout.tensor_parallel
+        self._mailbox = Mailbox(self._ranks)
+        self._llm = sglang.Engine(**_arguments(setup))
+        self._manager = self._llm.tokenizer_manager
+        self._children = [psutil.Process(pid) for pid in self._llm.get_all_child_pids()]
+        self._watch = asyncio.create_task(self._until_death())
+        self._updating = self._asleep = False
+
+    @property
+    def dead(self) -> bool:
+        try:
+            return any(child.status() == psutil.STATUS_ZOMBIE for child in self._children)
+        except psutil.NoSuchProcess:
+            return True
+
+    async def generate(self, ids: list[int], limit: int, sampling: Sampling, seed: int) -> Reply:
+        parameters = {
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "top_k": sampling.top_k or -1,
+            "sampling_seed": seed,
+            "max_new_tokens": limit,
+            "stop_token_ids": self._stop_tokens,
+        }
+        result = await self._ask(
+            self._llm.async_generate(input_ids=ids, sampling_params=parameters, return_logprob=True)
+        )
+        ending = result["meta_info"]["finish_reason"]
+        if ending["type"] not in ("stop", "length"):
+            raise RunError(f"SGLang ended a request with {ending}")
+        scored = result["meta_info"]["output_token_logprobs"]
+        tokens, logprobs = [entry[1] for entry in scored], [entry[0] for entry in scored]
+        stopped = ending["type"] == "stop" or any(t in self._stop_tokens for t in tokens[-1:])
+        if not stopped and len(tokens) < limit:
+            raise RunError(
+                f"SGLang cut a reply at {len(tokens)} of {limit} tokens, for lack of KV cache. "
+                "Raise rollout.memory_fraction, or check rollout.engine_args"
+            )
+        return Reply(tokens, logprobs, "stop" if stopped else "length")
+
+    async def on_ranks(self, method: str, args: list[Any]) -> list[dict[str, Any]]:
+        await self._set_updating(True)
+        self._mailbox.post(method, args)
+        no_tensors = messages.UpdateWeightsFromTensorReqInput(
+            serialized_named_tensors=[pickle.dumps([])] * self._ranks,
+            load_format=LOADER,
+            flush_cache=False,
+        )
+        await self._require(self._manager.update_weights_from_tensor(no_tensors))
+        results = self._mailbox.collect()
+        await self._set_updating(self._asleep or method in ("zero", "receive"))
+        return results
+
+    async def pause(self) -> None:
+        request = messages.PauseGenerationReqInput(mode="retract")
+        await self._ask(self._manager.pause_generation(request))
+
+    async def empty_cache(self) -> bool:
+        return (await self._ask(self._manager.flush_cache())).success
+
+    async def resume(self) -> None:
+        request = messages.ContinueGenerationReqInput(torch_empty_cache=False)
+        await self._ask(self._manager.continue_generation(request))
+
+    async def sleep(self) -> None:
+        await self._set_updating(True)
+        request = messages.ReleaseMemoryOccupationReqInput(tags=["kv_cache", "weights"])
+        await self._ask(self._manager.release_memory_occupation(request))
+        self._asleep = True
+
+    async def wake_weights(self) -> None:
+        await self._wake("weights")
+        self._asleep = False
+
+    async def wake_cache(self) -> None:
+        await self._wake("kv_cache")
+
+    async def _wake(self, tag: str) -> None:
+        request = messages.ResumeMemoryOccupationReqInput(tags=[tag])
+        await self._ask(self._manager.resume_memory_occupation(request))
+
+    async def _set_updating(self, wanted: bool) -> None:
+        """SGLang runs a loader only inside an update, whose two ends may repack the weights.
+
+        So one update spans all the buckets of a sync, and any time that the weights are gone.
+        """
+        manager = self._manager
+        if wanted and not self._updating:
+            await self._require(manager.begin_weight_update(messages.BeginWeightUpdateReqInput()))
+        elif self._updating and not wanted:
+            await self._require(manager.end_weight_update(messages.EndWeightUpdateReqInput()))
+        self._updating = wanted
+
+    async def _require(self, request: Awaitable[tuple[bool, str]]) -> None:
+        success, message = await self._ask(request)
+        if not success:
+            raise RunError(f"SGLang refused a weight update: {message}")
+
+    async def _ask(self, request: Awaitable[T]) -> T:
+        """SGLang would wait forever for the answer of a dead process."""
+        task = asyncio.ensure_future(request)
+        try:
+            while not task.done():
+                if self._watch.done():
+                    raise EngineDied("a process of SGLang's is gone")
+                await asyncio.wait([task], timeout=POLL_S)
+            return task.result()
+        finally:
+            task.cancel()
+
+    async def _until_death(self) -> None:
+        while not self.dead:
+            await asyncio.sleep(POLL_S)
+
+
+def _arguments(setup: EngineSetup) -> dict[str, Any]:
+    config, plan = setup.config, setup.plan
+    ours = {
+        "model_path": setup.source.path,
+        "trust_remote_code": setup.source.trust_remote_code,
+        "device": plan.device,
+        "dtype": {"bf16": "bfloat16", "fp32": "float32"}[plan.dtype],
+        "tp_size": config.rollout.tensor_parallel,
+        "custom_weight_loader": [LOADER],
+        "sampling_defaults": "openai",  # Not those of the model's generation config.
+        "skip_tokenizer_init": True,
+        "context_length": setup.max_length + CONTEXT_MARGIN,
+        "max_running_requests": setup.concurrency,
+        "random_seed": config.run.seed,
+        "sleep_on_idle": True,  # Or each rank spins on a core while the trainer works.
+        "log_level": "warning",
+    }
+    if plan.device == "cuda":
+        # The fraction is of the memory that was free at the start, which neighbours upset. It is
+        # set out of the way, so that the number of tokens decides.
+        ours |= {
+            "max_total_tokens": plan.memory.cache_bytes // _token_bytes(setup),
+            "mem_fraction_static": 0.95,
+            "chunked_prefill_size": 8192,
+            "enable_memory_saver": plan.memory.sleep,
+        }
+    return ours | config.rollout.engine_args
+
+
+def _token_bytes(setup: EngineSetup) -> int:
+    """One token's keys and values on one rank."""
+    shape = setup.source.shape()
+    heads = max(shape.kv_heads // setup.config.rollout.tensor_parallel, 1)
+    return 2 * shape.layers * heads * shape.head_size * DTYPES[setup.plan.dtype].itemsize
