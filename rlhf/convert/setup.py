@@ -1,0 +1,168 @@
+"""Maps verl's data, reward, model, engine and trainer options. Defaults are verl 0.9.1's."""
+
+import os
+
+from rlhf.convert.draft import Draft
+from rlhf.convert.options import ACTOR, MODEL, ROLLOUT
+
+LOGGERS = ("tensorboard", "wandb", "mlflow")
+
+
+def translate(draft: Draft) -> None:
+    for part in (_data, _reward, _models, _sampling, _layout, _length, _outputs):
+        part(draft)
+
+
+def _data(draft: Draft) -> None:
+    verl = draft.verl
+    for ours, split in (("train", "train"), ("val", "test")):
+        files = verl.get(f"data.{ours}_files", [f"~/data/rlhf/gsm8k/{split}.parquet"])
+        files = list(map(str, files))
+        draft.put(
+            f"data.{ours}", files[0] if len(files) == 1 else files or None, f"data.{ours}_files"
+        )
+    if not draft.settings["data.train"]:
+        raise verl.refuse("data.train_files", "name at least one file")
+    draft.copy("data.prompt_key", "data.prompt_key", None, str)
+    draft.copy("data.max_prompt_tokens", "data.max_prompt_length", 512)
+    draft.copy("data.shuffle", "data.shuffle", True)
+    draft.copy("run.seed", "data.seed", None, int)
+    draft.copy("data.chat_template", f"{MODEL}.custom_chat_template", None, str)
+    key = "data.apply_chat_template_kwargs"
+    named = verl.under(key)
+    if given := verl.get(key, {}) | {name[len(key) + 1 :]: verl.get(name) for name in named}:
+        draft.put("data.chat_template_args", given, key, *named)
+    key = "data.filter_overlong_prompts"
+    if verl.get(key, False):
+        draft.put("data.overlong", "drop", key)
+        return
+    cuts = {"error": "stop", "left": "cut_left", "right": "cut_right"}
+    draft.put("data.overlong", verl.choice("data.truncation", "error", cuts), "data.truncation")
+    if draft.settings["data.overlong"] != "stop":
+        draft.differs("A long prompt is cut inside its longest message: the template stays whole")
+
+
+def _reward(draft: Draft) -> None:
+    verl, key = draft.verl, "reward.custom_reward_function"
+    if path := verl.get(f"{key}.path", None, str):
+        function = f"{path}:{verl.get(f'{key}.name', 'compute_score')}"
+        draft.put("reward.function", function, f"{key}.path")
+    elif verl.get("reward.reward_model.enable", False):
+        if not draft.copy("reward.model", "reward.reward_model.model_path", None, str):
+            raise verl.refuse("reward.reward_model.enable", "add reward.reward_model.model_path")
+        draft.settings["reward.model"] = os.path.expanduser(draft.settings["reward.model"])
+        draft.put("reward.function", None, "reward.reward_model.enable")
+        draft.differs("reward.model is a sequence classifier, and runs on the actor's GPUs")
+    else:
+        files = draft.settings["data.train"]
+        gsm8k = all("gsm8k" in f.lower() for f in (files if isinstance(files, list) else [files]))
+        function = "gsm8k" if gsm8k else "math"
+        draft.put("reward.function", function, "data.train_files")
+        draft.differs(
+            f"verl picks a scorer by each row's data_source. reward.function={function} is chosen "
+            "from the files' names alone: check it. It gives 1 or 0, and accepts more answer "
+            "formats. To keep verl's scorers, install verl and set "
+            "reward.function=verl.utils.reward_score:default_compute_score"
+        )
+        if draft.settings.get("algorithm.overlong_buffer"):
+            draft.differs(
+                "verl scores DAPO's maths data 1 or -1. With 1 or 0 the length penalty weighs "
+                "twice as much: reward.weights=[2] restores the balance"
+            )
+
+
+def _models(draft: Draft) -> None:
+    verl, key = draft.verl, f"{MODEL}.path"
+    draft.put("model.path", os.path.expanduser(verl.get(key, "~/models/deepseek-llm-7b-chat")), key)
+    draft.copy("model.trust_remote_code", f"{MODEL}.trust_remote_code", False)
+    if draft.copy("model.lora_rank", f"{MODEL}.lora_rank", 0):
+        draft.copy("model.lora_alpha", f"{MODEL}.lora_alpha", 16.0)
+    paths = {"reference.path": "actor_rollout_ref.ref.model.path"}
+    if draft.preset == "ppo":
+        paths["critic.path"] = "critic.model.path"
+        draft.copy("critic.lr", "critic.optim.lr", 1e-5)
+        draft.copy("critic.clip", "critic.cliprange_value", 0.5)
+        if warmup := verl.get("trainer.critic_warmup", 0):  # The step at which verl's actor joins.
+            draft.put("critic.warmup_steps", warmup - 1, "trainer.critic_warmup")
+        draft.differs(
+            "The critic shares the actor's mini-batches and its optimizer settings but lr"
+        )
+    for ours, theirs in paths.items():
+        if path := verl.get(theirs, None, str):
+            draft.put(ours, os.path.expanduser(path), theirs)
+
+
+def _sampling(draft: Draft) -> None:
+    draft.copy("rollout.max_new_tokens", "data.max_response_length", 512)
+    for ours, theirs, temperature in (
+        ("rollout", ROLLOUT, 1.0),
+        ("eval", f"{ROLLOUT}.val_kwargs", 0.0),
+    ):
+        draft.copy(f"{ours}.samples_per_prompt", f"{theirs}.n", 1)
+        draft.copy(f"{ours}.temperature", f"{theirs}.temperature", temperature)
+        draft.copy(f"{ours}.top_p", f"{theirs}.top_p", 1.0)
+        draft.put(f"{ours}.top_k", max(draft.verl.get(f"{theirs}.top_k", -1), 0), f"{theirs}.top_k")
+
+
+def _layout(draft: Draft) -> None:
+    verl, sizes = draft.verl, ("trainer.nnodes", "trainer.n_gpus_per_node")
+    draft.put("cluster.gpus", verl.get(sizes[0], 1) * verl.get(sizes[1], 8), *sizes)
+    key, engines = f"{ROLLOUT}.name", {"vllm": "vllm", "sglang": "sglang", "hf": "transformers"}
+    if key in verl:
+        draft.put("rollout.engine", verl.choice(key, "vllm", engines), key)
+    if draft.settings.get("rollout.engine") != "transformers":
+        draft.copy("rollout.tensor_parallel", f"{ROLLOUT}.tensor_model_parallel_size", 2)
+    draft.copy("rollout.memory_fraction", f"{ROLLOUT}.gpu_memory_utilization", None, float)
+    draft.put("actor.backend", "fsdp", f"{ACTOR}.strategy")
+    if not verl.get(f"{ACTOR}.strategy", "fsdp").startswith("fsdp") or verl.under(
+        f"{ACTOR}.megatron"
+    ):
+        draft.differs("Training runs on FSDP2, with no tensor, pipeline or expert parallelism")
+    if (shards := verl.get(f"{ACTOR}.fsdp_config.fsdp_size", -1)) > 0:
+        shards = min(shards, draft.settings["cluster.gpus"])
+        draft.put("actor.shard_size", shards, f"{ACTOR}.fsdp_config.fsdp_size")
+    draft.copy("actor.sequence_parallel", f"{ACTOR}.ulysses_sequence_parallel_size", 1)
+    draft.copy("actor.offload", f"{ACTOR}.fsdp_config.offload_policy", False)
+    draft.copy("actor.gradient_checkpointing", f"{MODEL}.enable_gradient_checkpointing", None, bool)
+
+
+def _length(draft: Draft) -> None:
+    if draft.verl.get("trainer.val_only", False):
+        draft.put("run.steps", 0, "trainer.val_only")
+    elif draft.copy("run.steps", "trainer.total_training_steps", None, int) is None:
+        draft.copy("data.epochs", "trainer.total_epochs", 30)
+        draft.differs(
+            "data.epochs becomes a number of steps. An epoch's last rows start the next step, "
+            "where verl leaves them out"
+            + "; replaced groups draw more rows on top"
+            * ("algorithm.max_refills" in draft.settings)
+        )
+
+
+def _outputs(draft: Draft) -> None:
+    verl = draft.verl
+    for ours, key in (
+        ("run.eval_every", "trainer.test_freq"),
+        ("run.save_every", "trainer.save_freq"),
+    ):
+        draft.put(ours, max(verl.get(key, -1), 0), key)
+    if not (draft.settings["run.eval_every"] and draft.settings["run.save_every"]):
+        draft.differs("A run always evaluates at its start and end, and saves at its end")
+    kept = draft.copy("run.keep_checkpoints", "trainer.max_actor_ckpt_to_keep", None, int)
+    if draft.settings["run.save_every"] and not kept:
+        draft.settings.pop("run.keep_checkpoints", None)
+        draft.differs("verl keeps every checkpoint. Here run.keep_checkpoints keeps the newest 2")
+    key = "trainer.default_local_dir"
+    if why := verl.why_unknown(key):
+        draft.differs(f"{key} cannot be known: {why}")
+    if not why and draft.copy("run.dir", key, None, str):
+        draft.differs("A second start in run.dir resumes, but not from verl's checkpoints")
+    else:
+        draft.differs("Each start gets a new folder under runs/. Set run.dir to be able to resume")
+    asked = verl.get("trainer.logger", ["console"])
+    if loggers := [name for name in asked if name in LOGGERS]:
+        draft.put("run.loggers", loggers, "trainer.logger")
+    if others := [str(name) for name in asked if name not in (*LOGGERS, "console")]:
+        draft.differs(f"trainer.logger: there is no logger for {', '.join(others)}")
+    if "trainer.logger" not in verl:
+        draft.differs("verl logs to wandb by default. Add run.loggers=[wandb] for that")

@@ -1,0 +1,231 @@
+"""What the command makes of verl's options. Every recipe is composed as a run would."""
+
+import io
+from pathlib import Path
+
+import harness
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from rlhf.config import keys
+from rlhf.config.compose import compose
+from rlhf.convert.__main__ import main
+
+DAPO = str(Path(__file__).with_name("dapo.sh"))
+VERL = ["python3", "-m", "verl.trainer.main_ppo"]
+ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
+GRPO = "algorithm.adv_estimator=grpo"
+
+
+@pytest.fixture
+def convert(tmp_path, capsys):
+    """Gives the composed keys, and the report on one line."""
+
+    def run(*arguments):
+        status, printed = main(list(arguments)), capsys.readouterr()
+        assert status == 0, printed.err
+        (tmp_path / "recipe.yaml").write_text(printed.out)
+        config = compose([f"recipe={tmp_path}/recipe.yaml"])
+        found = {name: value for name, value, _ in keys.walk(config)}
+        return found, " ".join(printed.err.split())
+
+    return run
+
+
+def expect(found, wanted):
+    assert {name: found[name] for name in wanted} == wanted
+
+
+def test_silence_means_verls_defaults(convert):
+    found, report = convert(*VERL)
+    wanted = {
+        "algorithm.name": "ppo",
+        "algorithm.lam": 1.0,
+        "algorithm.kl_coef": 0.0,
+        "algorithm.dual_clip": 3.0,
+        "algorithm.importance_cap": None,
+        "algorithm.minibatches": 4,
+        "data.prompts_per_step": 1024,
+        "data.epochs": 30,
+        "actor.weight_decay": 0.01,
+        "rollout.samples_per_prompt": 1,
+        "rollout.tensor_parallel": 2,
+        "reward.function": "gsm8k",
+        "cluster.gpus": 8,
+    }
+    expect(found, wanted)
+    assert "algorithm.lam=1.0 (ours: 0.95)" in report
+
+
+def test_a_dapo_script(convert, monkeypatch):
+    monkeypatch.setenv("ROOT", "/my-data")
+    found, report = convert(DAPO, "trainer.nnodes=4")
+    wanted = {
+        "algorithm.name": "dapo",
+        "algorithm.clip_high": 0.28,
+        "algorithm.max_refills": 5,
+        "algorithm.minibatches": 2,
+        "algorithm.overlong_buffer": 32,
+        "data.train": "/my-data/train.parquet",
+        "data.overlong": "cut_left",
+        "actor.warmup_steps": 10,
+        "rollout.max_new_tokens": 128,
+        "rollout.top_k": 0,
+        "reward.function": "math",
+        "cluster.gpus": 32,
+    }
+    expect(found, wanted)
+    assert "param_offload -> roles swap memory" in report
+    for named in ("ROOT", "$NCCL_DEBUG", "--runtime-env", "reward_model.reward_manager"):
+        assert named in report
+    assert "not known" not in report
+
+
+@pytest.mark.parametrize(
+    ("options", "wanted"),
+    [
+        (
+            f"{GRPO} {ACTOR}.use_kl_loss=True {ACTOR}.kl_loss_coef=1e-2",
+            {"algorithm.kl_coef": 0.01, "algorithm.kl_in": "loss", "algorithm.kl_estimator": "k3"},
+        ),
+        (f"{GRPO} {ACTOR}.kl_loss_coef=0.5", {"algorithm.kl_coef": 0}),
+        (
+            "algorithm.use_kl_in_reward=true algorithm.kl_ctrl.type=adaptive",
+            {"algorithm.kl_coef": 0.001, "algorithm.kl_in": "reward", "algorithm.kl_target": 0.1},
+        ),
+        (
+            f"{GRPO} algorithm.norm_adv_by_std_in_grpo=False",
+            {"algorithm.advantage": "dr_grpo", "algorithm.aggregation": "token-mean"},
+        ),
+        (
+            f"{GRPO} {ACTOR}.policy_loss.loss_mode=gspo",
+            {"algorithm.loss": "gspo", "algorithm.clip_low": 0.2},
+        ),
+        (
+            "algorithm.adv_estimator=reinforce_plus_plus_baseline",
+            {"algorithm.advantage": "dr_grpo", "algorithm.whiten": True},
+        ),
+        ("algorithm.rollout_correction.rollout_is=sequence", {"algorithm.importance_cap": 2.0}),
+        ("trainer.critic_warmup=5 critic.model.path=c", {"critic.warmup_steps": 4}),
+        ("trainer.total_training_steps=7", {"run.steps": 7, "data.epochs": None}),
+        ("custom_reward_function.path=r.py", {"reward.function": "r.py:compute_score"}),
+        (
+            "reward_model.enable=True reward_model.model.path=judge",
+            {"reward.model": "judge", "reward.function": None},
+        ),
+        ("data.train_files=[a.parquet,'b.parquet']", {"data.train": ["a.parquet", "b.parquet"]}),
+        (
+            "actor_rollout_ref.model.path=007 data.prompt_key=1e3 data.train_files=données,1.pq",
+            {"model.path": "007", "data.prompt_key": "1e3", "data.train": "données,1.pq"},
+        ),
+        (
+            "+data.apply_chat_template_kwargs.enable_thinking=False",
+            {"data.chat_template_args": {"enable_thinking": False}},
+        ),
+        (
+            f"data.train_batch_size=8 {ACTOR}.ppo_mini_batch_size=${{data.train_batch_size}}",
+            {"algorithm.minibatches": 1},
+        ),
+    ],
+)
+def test_options(convert, options, wanted):
+    expect(convert(*VERL, *options.split())[0], wanted)
+
+
+def test_an_unknown_option_is_listed_and_a_secret_is_not(convert, monkeypatch):
+    script = "export WANDB_API_KEY=hush\n. env.sh\npython -m verl.trainer.main_ppo +a.b=1\n c.d=2"
+    monkeypatch.setattr("sys.stdin", io.StringIO(script))
+    _, report = convert("-")
+    assert "a.b -> not known" in report and "hush" not in report
+    assert "line 2 -> the sourced file" in report and "line 4 -> these options" in report
+
+
+@pytest.mark.parametrize(
+    ("tail", "message"),
+    [
+        ("algorithm.adv_estimator=remax", "adv_estimator=remax: this has no equivalent"),
+        ("data.train_batch_size=many", "data.train_batch_size=many: expected a whole number"),
+        ("data.train_batch_size=100", "256 must divide"),
+        (f"{ACTOR}.use_kl_loss=True algorithm.use_kl_in_reward=True", "Turn one off"),
+        (f"{ROLLOUT}.top_p=2", "rollout.top_p=2.0: must be at most 1"),
+        ("trainer.nnodes=$(touch ran)", "trainer.nnodes cannot be known: it takes the output"),
+        ("$MORE_OPTIONS", "$MORE_OPTIONS is not set"),
+        ("data.train_files='${oc.env:HOME}'", "no value for ${oc.env:HOME}"),
+        ("--config-name mine.yaml", "YAML file are not read"),
+        ("\npython -m verl.trainer.main_ppo", "lines 2, 3"),
+    ],
+)
+def test_refusals_name_the_cause_and_nothing_is_run(tail, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("run.sh").write_text(f"touch ran\r\n{' '.join(VERL)} {tail}\r\n")
+    assert main(["-o", "recipe.yaml", "run.sh"]) == 2
+    assert message in capsys.readouterr().err
+    assert [path.name for path in tmp_path.iterdir()] == ["run.sh"]
+
+
+def test_a_missing_script_and_an_existing_output_are_refused(tmp_path, capsys):
+    (kept := tmp_path / "kept.yaml").write_text("mine")
+    assert main(["absent.sh"]) == main(["-o", str(kept), *VERL]) == 2
+    assert "absent.sh" in capsys.readouterr().err and kept.read_text() == "mine"
+
+
+@pytest.fixture
+def verl_task(tmp_path):
+    """Options for verl-layout data and a verl reward function."""
+    rows = [
+        {
+            "data_source": "toy",
+            "prompt": [{"role": "user", "content": question}],
+            "reward_model": {"style": "rule", "ground_truth": "1"},
+            "extra_info": {"index": index},
+        }
+        for index, question in enumerate(harness.QUESTIONS)
+    ]
+    for split in ("train", "val"):
+        pq.write_table(pa.Table.from_pylist(rows), tmp_path / f"{split}.parquet")
+    (tmp_path / "score.py").write_text(
+        "def compute_score(data_source, solution_str, ground_truth, extra_info=None):\n"
+        "    return {'score': sum(solution_str.encode()) % 5}\n"
+    )
+    return [f"custom_reward_function.path={tmp_path}/score.py", "trainer.total_training_steps=2"]
+
+
+def train_converted(folder, *arguments):
+    assert main(["-o", f"{folder}/recipe.yaml", *arguments]) == 0
+    result = harness.train(folder / "run", f"recipe={folder}/recipe.yaml", "cluster.gpus=0")
+    assert [row["step"] for row in result.metrics] == [0, 1, 2]
+    assert all(row["actor/grad_norm"] > 0 for row in result.steps)
+    return result
+
+
+@pytest.mark.slow
+def test_a_converted_ppo_command_trains(cluster, tiny_model, verl_task, tmp_path):
+    options = [
+        f"data.train_files={tmp_path}/train.parquet",
+        f"data.val_files={tmp_path}/val.parquet",
+        "data.train_batch_size=4",
+        "data.max_response_length=12",
+        f"actor_rollout_ref.model.path={tiny_model}",
+        f"critic.model.path={tiny_model}",
+        f"{ACTOR}.ppo_mini_batch_size=2",
+        f"{ACTOR}.ppo_micro_batch_size_per_gpu=1",
+        f"{ROLLOUT}.name=hf",
+        "algorithm.use_kl_in_reward=True",
+    ]
+    result = train_converted(tmp_path, *VERL, *options, *verl_task)
+    assert {"critic/loss", "actor/kl"} <= set(result.steps[0])
+
+
+@pytest.mark.slow
+def test_a_converted_dapo_script_trains(cluster, tiny_model, verl_task, tmp_path, monkeypatch):
+    small = {
+        "ROOT": tmp_path,
+        "POLICY": tiny_model,
+        "PROMPTS": 4,
+        "REPLY_BLOCKS": 1,
+        "ENGINE": "hf",
+    }
+    for name, value in small.items():
+        monkeypatch.setenv(name, str(value))
+    assert "reward/overlong" in train_converted(tmp_path, DAPO, *verl_task).steps[0]
