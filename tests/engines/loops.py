@@ -1,0 +1,85 @@
+"""Loops that disturb a live run."""
+
+import asyncio
+import json
+import os
+from pathlib import Path
+
+import psutil
+import ray
+
+from rlhf.rollout.engines import Sampling
+from rlhf.rollout.replica import Order
+
+ENGINE_PROCESSES = ("VLLM::EngineCor", "sglang::schedul")
+
+
+def kill_engine(run):
+    run.replicas.wait(run.replicas.each(_check_sampling))
+    for step in run.steps():
+        if step == 2:
+            run.replicas.wait(run.replicas.each(_kill_child))
+        _learn(run, step)
+        run.sync()
+
+
+def interrupt_then_drop(run):
+    """The first sync lands on requests in flight. One more after the last step lacks a tensor."""
+    for step in run.steps():
+        _learn(run, step)
+        if step == 1:
+            _sync_in_flight(run)
+        else:
+            run.sync()
+    run.actor.wait(run.actor.call(_drop_tensor))
+    run.sync()
+
+
+def _learn(run, step):
+    for batch in run.rollout.batches(step):
+        run.learn(run.advantages(run.annotate(batch)))
+    run.update()
+
+
+def _sync_in_flight(run):
+    folder, replicas = Path(run.config.run.dir), run.replicas
+    run.actor.wait(run.actor.call("export", folder / "updated"))
+    sampling = Sampling(run.config.rollout.temperature, 1.0, 0)
+    order = Order(0, run.rollout.prompts[0], 4, sampling, (0,), 0)
+    call = replicas.on(0, "generate", order, bulk=True)
+    replicas.wait([replicas.on(0, _pause_soon)])
+    run.sync()
+    replicas.wait([call])
+    samples = [
+        {name: value.tolist() for name, value in payload.items() if not isinstance(value, str)}
+        for payload in ray.get(call.bulk).values()
+    ]
+    (folder / "interrupted.json").write_text(json.dumps(samples))
+
+
+async def _pause_soon(replica):
+    """A short request is the clock: when it ends, the long ones beside it have a few tokens."""
+    await replica.engine.generate([5, 6, 7], 6, Sampling(0.0, 1.0, 0), 0)
+    await replica.begin_sync()
+
+
+async def _check_sampling(replica):
+    plain, greedy = Sampling(1.0, 1.0, 0), Sampling(0.0, 1.0, 0)
+    narrow = Sampling(1.0, 1.0, 1), Sampling(1.0, 1e-4, 0)
+    cases = [(plain, 2**63 - 1)] * 2 + [(sampling, 1) for sampling in (plain, greedy, *narrow)]
+    replies = await asyncio.gather(*(replica.engine.generate([5, 6], 8, *case) for case in cases))
+    first, same_seed, other_seed, best, top_k, top_p = (reply.ids for reply in replies)
+    assert first == same_seed != other_seed
+    assert best == top_k == top_p
+
+
+async def _kill_child(replica):
+    (child,) = [p for p in psutil.Process().children() if p.name().startswith(ENGINE_PROCESSES)]
+    # The check for leftovers finds processes by their output.
+    assert os.path.samefile(f"/proc/{child.pid}/fd/2", "/proc/self/fd/2")
+    child.kill()
+
+
+def _drop_tensor(actor):
+    whole = actor.weights
+    actor.weights = lambda names: (w for w in whole(names) if "1.self_attn.k_proj" not in w[0])
