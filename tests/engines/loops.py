@@ -1,6 +1,5 @@
 """Loops that disturb a live run."""
 
-import asyncio
 import json
 import os
 from pathlib import Path
@@ -64,13 +63,15 @@ async def _pause_soon(replica):
 
 
 async def _check_sampling(replica):
-    plain, greedy = Sampling(1.0, 1.0, 0), Sampling(0.0, 1.0, 0)
-    narrow = Sampling(1.0, 1.0, 1), Sampling(1.0, 1e-4, 0)
-    cases = [(plain, 2**63 - 1)] * 2 + [(sampling, 1) for sampling in (plain, greedy, *narrow)]
-    replies = await asyncio.gather(*(replica.engine.generate([5, 6], 8, *case) for case in cases))
-    first, same_seed, other_seed, best, top_k, top_p = (reply.ids for reply in replies)
+    """One at a time: SGLang maps a seed to other tokens in a batch that holds a cut-off row."""
+
+    async def draw(temperature, top_p, top_k, seed):
+        sampling = Sampling(temperature, top_p, top_k)
+        return (await replica.engine.generate([5, 6], 8, sampling, seed)).ids
+
+    first, same_seed, other_seed = [await draw(1.0, 1.0, 0, s) for s in (2**63 - 1, 2**63 - 1, 1)]
     assert first == same_seed != other_seed
-    assert best == top_k == top_p
+    assert await draw(0.0, 1.0, 0, 1) == await draw(1.0, 1.0, 1, 1) == await draw(1.0, 1e-4, 0, 1)
 
 
 async def _kill_child(replica):
