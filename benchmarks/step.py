@@ -28,7 +28,7 @@ def measure(name, command, folder):
     ):
         try:
             for line in trainer.stdout:
-                if re.match(r"step [1-9]\d*/", line):
+                if re.match(r"step +[1-9]\d*/", line):
                     ends.append(time.perf_counter())
                 print(line[:200].rstrip(), file=sys.stderr, flush=True)
         finally:

@@ -90,6 +90,8 @@ class Run:
     def sync(self) -> None:
         """Give the replicas the actor's weights, with proof."""
         self._may_stop = False
+        if self._parts.syncer.turns.engine_awake:  # Otherwise a new engine might not fit.
+            self.rollout.pool.replace_dead()
         with self._timed("sync"):
             self._parts.syncer.sync(self._parts.learner.version)
         self.log({"sync/version": self._parts.learner.version})

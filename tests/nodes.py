@@ -1,6 +1,7 @@
 """Private Ray clusters of several nodes, and training in a process of its own."""
 
 import contextlib
+import json
 import os
 import signal
 import socket
@@ -55,6 +56,33 @@ class Nodes(contextlib.ExitStack):
         while "--block" not in log.read_text():
             assert process.poll() is None and time.monotonic() < deadline, log.read_text()
             time.sleep(0.2)
+
+
+@contextlib.contextmanager
+def on_loopback(*nodes):
+    """A cluster of several nodes on 127.0.0.1, which `ray start` refuses to make.
+
+    Each node is a dict of arguments for Ray's own test cluster. Gives the address.
+    """
+    script = """
+import json, signal, sys
+from ray.cluster_utils import Cluster
+cluster = Cluster()
+for node in json.loads(sys.argv[1]):
+    cluster.add_node(include_dashboard=False, **node)
+print("ready", cluster.address, flush=True)
+signal.pause()
+"""
+    with Nodes() as stack:
+        process = subprocess.Popen(
+            [sys.executable, "-c", script, json.dumps(nodes)],
+            env=os.environ | {"HOME": str(stack.home)},
+            stdout=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+        stack.callback(end, process)
+        yield next(line for line in process.stdout if line.startswith("ready ")).split()[1]
 
 
 def end(process):

@@ -10,8 +10,12 @@ CHAT_TEMPLATE = (
 )
 
 
-def tokenizer(chat_template=CHAT_TEMPLATE):
-    symbols = ["<|end|>", "<|start|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+def tokenizer(chat_template=CHAT_TEMPLATE, reverse=False):
+    symbols = [
+        "<|end|>",
+        "<|start|>",
+        *sorted(pre_tokenizers.ByteLevel.alphabet(), reverse=reverse),
+    ]
     core = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(symbols)}, []))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()

@@ -6,6 +6,7 @@ from pathlib import Path
 
 NAMES = "Anna Ben Carla David Elena Frank Grace Henry Iris Jack Kate Leo Maria Nick Olga Paul"
 CITIES = "Paris Rome Berlin Madrid London Tokyo Cairo Lima Oslo Dublin Boston Sydney"
+THINGS = "film book plot acting ending music story script show hotel food service"
 EXAMPLE = [
     {"role": "system", "content": "Output only the value."},
     {"role": "user", "content": "I am 9. Age?"},
@@ -39,9 +40,8 @@ def review(rng: random.Random) -> dict:
     start = rng.choice(
         ["The", "This", "I think the", "Overall, the", "Honestly, this", "To me the"]
     )
-    thing = ["film", "book", "plot", "acting", "ending", "music", "story", "script", "show", "hotel", "food", "service"]
     verb = rng.choice(["was", "is", "seemed", "felt", "turned out", "looked"])
-    return {"prompt": f"{start} {rng.choice(thing)} {verb}"}
+    return {"prompt": f"{start} {rng.choice(THINGS.split())} {verb}"}
 
 
 def write(name: str, make, train: int, val: int) -> None:

@@ -17,7 +17,7 @@ from rlhf.errors import InputError
 def prepare(address: str | None) -> None:
     """Set what Ray and transformers read when they are imported."""
     defaults = QUIET | {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
-    defaults |= {"TOKENIZERS_PARALLELISM": "true"}
+    defaults |= {"TOKENIZERS_PARALLELISM": "true", "RAY_IGNORE_UNHANDLED_ERRORS": "1"}
     if _address(address) is None:
         defaults |= {
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this means "loopback".

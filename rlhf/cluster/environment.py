@@ -33,7 +33,7 @@ class Environment:
     """Ours. They never replace a variable that is set."""
 
 
-def for_workers(configured: dict[str, Any], one_node: bool) -> Environment:
+def for_workers(configured: dict[str, Any], one_node: bool, engine: str = "") -> Environment:
     """`configured` is `cluster.env`, which wins over the driver's exported variables."""
     given = {
         name: value
@@ -41,8 +41,9 @@ def for_workers(configured: dict[str, Any], one_node: bool) -> Environment:
         if name.startswith(FORWARDED) and name not in OF_ONE_NODE
     } | {name: str(value) for name, value in configured.items()}
     secrets = {n: v for n, v in given.items() if _SECRET.search(n) or _URL_LOGIN.search(v)}
-    # SGLang would set this for itself alone, and both ends of an NCCL group must agree on it.
     defaults = QUIET | {"NCCL_CUMEM_ENABLE": "0"}
+    if engine == "sglang":  # It would set both for itself alone, and a group's ends must agree.
+        defaults |= {"NCCL_NVLS_ENABLE": "0"}
     if one_node:
         defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
         defaults |= {"VLLM_HOST_IP": "127.0.0.1", "SGLANG_HOST_IP": "127.0.0.1"}

@@ -52,16 +52,13 @@ class Site:
         """Workers ask Ray for nothing: the reservation holds their resources, so none can pend."""
         visible = devices.mask([self.reservation.devices[bundle] for bundle in seat.bundles])
         environment = replace(self.environment, given=self.environment.given | visible)
-        return (
-            ray.remote(host)
-            .options(
-                num_cpus=0,
-                scheduling_strategy=self.reservation.strategy(seat.bundles[0]),
-                runtime_env={"env_vars": environment.given},
-                **options,
-            )
-            .remote(seat, environment)
+        actor = ray.remote(
+            num_cpus=0,
+            scheduling_strategy=self.reservation.strategy(seat.bundles[0]),
+            runtime_env={"env_vars": environment.given},
+            **options,
         )
+        return actor(host).remote(seat, environment)
 
 
 class WorkerGroup:

@@ -10,9 +10,9 @@ from rlhf.errors import InputError
 from rlhf.models import Shape
 
 USABLE = 0.94
-PROCESS = 1.0 * GIB
+PROCESS = 1.2 * GIB
 """A CUDA context with its libraries' workspaces."""
-ENGINE = 2.5 * GIB
+ENGINE = 1.5 * GIB
 """An engine's activations, sampler and CUDA graphs."""
 HEAD_CHUNK = 2**27
 """Logits computed at once on a GPU."""
@@ -33,20 +33,22 @@ class Memory:
     bundle_bytes: list[int] | None = None
 
 
-def choose(config: Config, layout: Layout, shapes: dict[str, Shape], dtype: str) -> Memory:
+def choose(
+    config: Config, layout: Layout, shapes: dict[str, Shape], dtype: str, compiled: bool
+) -> Memory:
     """The fastest settings that fit. Keys that the user set are kept as they are."""
     actor = config.actor
     sleep = bool(config.placement.sleep and layout.beside_rollout())
     sizes = [node.gpu_bytes for node in layout.nodes if layout.gpu and node.gpu_bytes]
     if not sizes:
         return Memory(actor.micro_batch_tokens or 1024, bool(actor.gradient_checkpointing), sleep)
-    estimate = _Estimate(config, layout, shapes, 2 if dtype == "bf16" else 4, min(sizes))
+    estimate = _Estimate(config, layout, shapes, 2 if dtype == "bf16" else 4, min(sizes), compiled)
     may_sleep = config.placement.sleep is None and not config.placement.overlap
     options = [
         (tokens, recompute, asleep)
         for asleep in ([False, True] if may_sleep and layout.beside_rollout() else [sleep])
         for recompute in _unless_set(actor.gradient_checkpointing, False, True)
-        for tokens in _unless_set(actor.micro_batch_tokens, 16384, 8192, 4096)
+        for tokens in _unless_set(actor.micro_batch_tokens, 16384, 12288, 10240, 8192, 6144, 4096)
     ]
     for option in options:
         if (memory := estimate.fit(*option)) and estimate.peak(memory) <= estimate.usable:
@@ -69,6 +71,7 @@ class _Estimate:
     width: int
     """Bytes of a number in the compute type."""
     capacity: int
+    compiled: bool
 
     @property
     def usable(self) -> float:
@@ -89,7 +92,7 @@ class _Estimate:
                 awake[bundle] += 2 * PROCESS if sleep and role != "reward" else roles[role]
         engines = Counter(bundle for replica in self.layout.replicas for bundle in replica)
         room = min((self.usable - awake[b]) / count for b, count in engines.items())
-        fixed, cache = self.engine(room)
+        fixed, cache = self.engine(room, max(engines.values()))
         for bundle, count in engines.items():
             training = loads[bundle] + count * 2 * PROCESS
             loads[bundle] = max(training, awake[bundle] + count * (fixed + cache))
@@ -97,7 +100,7 @@ class _Estimate:
         fraction = round(min((fixed + cache) / self.capacity, USABLE), 3)
         return Memory(tokens, recompute, sleep, int(cache), fraction, roles, list(map(int, loads)))
 
-    def engine(self, room: float) -> tuple[float, float]:
+    def engine(self, room: float, neighbours: int) -> tuple[float, float]:
         """Bytes on one GPU of a replica: all but the KV cache, and the cache."""
         rollout, shape = self.config.rollout, self.shapes["actor"]
         size = rollout.tensor_parallel
@@ -115,7 +118,7 @@ class _Estimate:
             return fixed, cache
         samples = self.config.data.prompts_per_step * rollout.samples_per_prompt
         wanted = longest * max(samples * (1 + rollout.max_staleness) / len(self.layout.replicas), 1)
-        least = max(longest, min(wanted, 0.1 * self.capacity))
+        least = max(longest, min(wanted, 0.1 * self.capacity / neighbours))
         return fixed, max(least, min(wanted, 0.8 * (room - fixed)))
 
     @property
@@ -125,9 +128,12 @@ class _Estimate:
     def rank(self, role: str, tokens: int, recompute: bool) -> float:
         """The peak of one rank."""
         shape, width = self.shapes[role], self.width
-        tokens = max(tokens, self.longest) // self.config.actor.sequence_parallel
-        layer = tokens * width * (12 * shape.hidden + 4 * shape.intermediate)
-        head = 0 if role in ("critic", "reward") else 14 * HEAD_CHUNK
+        samples = self.config.data.prompts_per_step * self.config.rollout.samples_per_prompt
+        tokens = min(max(tokens, self.longest), samples * self.longest)
+        tokens //= self.config.actor.sequence_parallel
+        hiddens, intermediates = (8, 3) if self.compiled else (12, 4)  # Kept for the backward pass.
+        layer = tokens * width * (hiddens * shape.hidden + intermediates * shape.intermediate)
+        head = 0 if role in ("critic", "reward") else (6 if self.compiled else 14) * HEAD_CHUNK
         if role in ("reference", "reward"):
             return PROCESS + self.frozen(role) + max(layer, head)
         kept = tokens * width * shape.hidden if recompute else layer

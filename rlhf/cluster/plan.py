@@ -41,11 +41,10 @@ def make_plan(config: Config, nodes: list[Node], shapes: dict[str, Shape]) -> Pl
             "runs on one device. Use rollout.engine=vllm or sglang, or rollout.tensor_parallel=1"
         )
     transports = _transports(config, layout, cuda)
-    memory = memory_model.choose(config, layout, shapes, dtype)
+    compiled = _compile(config, shapes, cuda)
+    memory = memory_model.choose(config, layout, shapes, dtype, compiled)
     overlap = _overlap(config, layout, memory, cuda)
-    return Plan(
-        layout, memory, device, dtype, engine, transports, overlap, _compile(config, shapes, cuda)
-    )
+    return Plan(layout, memory, device, dtype, engine, transports, overlap, compiled)
 
 
 def _check_heads(config: Config, shapes: dict[str, Shape]) -> None:

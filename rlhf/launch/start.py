@@ -80,7 +80,11 @@ def start(context: Context, on_death: Callable[[WorkerError], None]) -> Parts:
 def _groups(context: Context) -> dict[str, WorkerGroup]:
     config, plan, layout = context.config, context.plan, context.plan.layout
     calls = Calls(config.run.stall_s)
-    variables = environment.for_workers(config.cluster.env, len(set(layout.nodes)) == 1)
+    variables = environment.for_workers(
+        config.cluster.env, len(set(layout.nodes)) == 1, plan.engine
+    )
+    if plan.device == "cuda" and not (config.actor.offload or config.reference.offload):
+        variables.given.setdefault("OMP_NUM_THREADS", "2")  # Idle threads spin, and slow engines.
     site = Site(context.reservation, calls, variables, context.folder / "logs", plan.overlap)
     calls.stacks, calls.while_waiting = site.stacks, context.stop.raise_if_received
     bundles = {role: [[bundle] for bundle in found] for role, found in layout.trainers.items()}

@@ -37,21 +37,31 @@ class Pool:
     def submit(self, order: Order, method: str = "generate") -> Job:
         """Replicas take groups in rotation, which gives each an even share of a step."""
         self._next = (self._next + 1) % len(self.replicas)
-        return Job(order, method, self._send(self._next, order, method))
+        return Job(order, method, self._send(self._next, method, order))
 
     def resend(self, job: Job) -> Call:
         """The seeds are the order's, so the samples are those that were lost."""
-        rank = job.call.seat.rank
-        if job.call.lost and job.call.began > self._born[rank]:
-            self._on_death(job.call.lost)
+        self._replace_if_lost(job.call)
+        job.call = self._send(job.call.seat.rank, job.method, job.order)
+        return job.call
+
+    def replace_dead(self) -> None:
+        """Find the replicas that died with no request to show it."""
+        checks = [self._send(rank, "check_alive") for rank in range(len(self.replicas))]
+        self.calls.wait(checks)
+        for call in checks:
+            self._replace_if_lost(call)
+
+    def _replace_if_lost(self, call: Call) -> None:
+        rank = call.seat.rank
+        if call.lost and call.began > self._born[rank]:
+            self._on_death(call.lost)
             started = self.replicas.replace(rank)
             self._born[rank] = started.began
             self.calls.wait([started])
             self._resync()
-        job.call = self._send(rank, job.order, job.method)
-        return job.call
 
-    def _send(self, rank: int, order: Order, method: str) -> Call:
-        call = self.replicas.on(rank, method, order, bulk=method == "generate")
+    def _send(self, rank: int, method: str, *args: Order) -> Call:
+        call = self.replicas.on(rank, method, *args, bulk=method == "generate")
         call.retriable = True
         return call

@@ -88,6 +88,10 @@ class Replica:
                 payloads[order.group, index] = played.arrays() | texts
         return headers, payloads
 
+    async def check_alive(self) -> None:
+        if self.dead:
+            raise RunError("its engine is gone")
+
     async def evaluate(self, order: Order) -> Batch:
         return (await self.generate(order))[0]
 

@@ -1,6 +1,5 @@
 """A buffer that other processes on the node can map: CUDA IPC, or shared memory on a CPU."""
 
-import inspect
 import os
 import pickle
 from typing import Any
@@ -11,6 +10,9 @@ from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
 from rlhf.cluster import devices
 from rlhf.errors import RunError
+
+DEVICE_ARGUMENT = 6
+"""Where `rebuild_cuda_tensor` takes its device. SGLang wraps it, which hides the name."""
 
 
 class SharedBuffer:
@@ -37,10 +39,9 @@ def open_shared(handle: dict[str, Any]) -> Tensor:
     visible = [devices.uuid(index) for index in range(torch.cuda.device_count())]
     if handle["uuid"] not in visible:
         raise RunError(f"the weights are on GPU {handle['uuid']}, but it sees only {visible}")
-    arguments = pickle.loads(bytes.fromhex(handle["arguments"]))
-    bound = inspect.signature(rebuild_cuda_tensor).bind(*arguments)
-    bound.arguments["storage_device"] = visible.index(handle["uuid"])  # The sender's mask differs.
-    return rebuild_cuda_tensor(*bound.args)
+    arguments = list(pickle.loads(bytes.fromhex(handle["arguments"])))
+    arguments[DEVICE_ARGUMENT] = visible.index(handle["uuid"])  # The sender's mask differs.
+    return rebuild_cuda_tensor(*arguments)
 
 
 def finish_work(device: torch.device) -> None:

@@ -16,6 +16,8 @@ from rlhf.training.inputs import Inputs
 class Network(nn.Module):
     """It stays in eval mode, so dropout is off: a pass that is repeated gives the same result."""
 
+    temperature = 1.0
+
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
@@ -73,6 +75,7 @@ class Policy(Network):
 
     def __init__(self, model: Any, temperature: float, compiled: bool = False) -> None:
         super().__init__(model)
+        self.temperature = temperature
         model.set_output_embeddings(Head(model.get_output_embeddings(), temperature, compiled))
 
     def outputs(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
@@ -80,7 +83,7 @@ class Policy(Network):
 
     def plain(self, inputs: Inputs) -> Tensor:
         logits = self.model(input_ids=inputs.ids, use_cache=False).logits.flatten(0, 1)
-        scaled = logits[inputs.predictors].float() / self.model.get_output_embeddings().temperature
+        scaled = logits[inputs.predictors].float() / self.temperature
         return scaled.log_softmax(-1).gather(-1, inputs.targets[:, None])[:, 0]
 
 

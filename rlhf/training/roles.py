@@ -43,7 +43,6 @@ class Trained(Worker):
 
     def train(self, built: network.Network) -> None:
         self.network, self.backend = built, backends.trainable(built, self.setup)
-        self.backend.set_updates(0)
         self.algorithm = Algorithm(self.config.algorithm)
         self._sums: dict[str, Tensor | int] = defaultdict(int)
         self._has_gradient = False

@@ -11,8 +11,8 @@ from rlhf.errors import RunError
 from rlhf.training import inputs
 from rlhf.training.network import Network
 
-TOLERANCE = {"fp32": 1e-3, "bf16": 0.15}
-"""Mean absolute difference. Samples that see each other differ by about 2."""
+TOLERANCE = {"fp32": 1e-3, "bf16": 0.3}
+"""Mean absolute difference at temperature 1. Samples that see each other differ by about 2."""
 
 
 @torch.no_grad()
@@ -21,9 +21,9 @@ def choose_packing(
 ) -> str | None:
     """Leave the network packed if that is right for this model. If it is not, say why."""
     rows = _rows(network.model.config.get_text_config().vocab_size)
-    padded = inputs.padded(rows, device)
+    padded, tolerance = inputs.padded(rows, device), TOLERANCE[dtype] / network.temperature
     (expected,) = run(padded, True)
-    if (error := _error(run(padded)[0], expected)) > TOLERANCE[dtype]:
+    if (error := _error(run(padded)[0], expected)) > tolerance:
         raise RunError(
             f"this model changes its logits after the output layer (log-probs differ by "
             f"{error:.2g}), as with a soft cap or a scale, which is not supported"
@@ -31,7 +31,7 @@ def choose_packing(
     network.use_packing(True)
     try:
         error = _error(run(inputs.packed(rows, device, group))[0], expected)
-        reason = f"a packed pass differs by {error:.2g}" if error > TOLERANCE[dtype] else None
+        reason = f"a packed pass differs by {error:.2g}" if error > tolerance else None
     except (NotImplementedError, TypeError) as refusal:
         reason = str(refusal)
     if reason and group is not None:

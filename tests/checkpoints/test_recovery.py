@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import time
@@ -73,7 +74,7 @@ def test_a_signal_leaves_nothing_and_only_loopback_is_used(small, tmp_path, numb
     """Also: the driver loads no engine or DeepSpeed, and Ray probes no cloud address."""
     command = nodes.command(tmp_path, *small, "run.steps=9999")
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, process_group=0) as process:
-        next(line for line in process.stdout if line.startswith("step 2/"))
+        next(line for line in process.stdout if re.match(r"step +2/", line))
         driver = psutil.Process(process.pid)
         family = [driver, *driver.children(recursive=True)]
         addresses = set()

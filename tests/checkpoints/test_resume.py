@@ -64,8 +64,9 @@ def test_three_and_three_steps_equal_six(train, unbroken, tmp_path):
         "actor.schedule=linear",
         f"algorithm=dapo reward.function={harness.PLUGINS}/rewards.py:parity actor.backend=fsdp "
         "rollout.samples_per_prompt=2 algorithm.overlong_buffer=4",
+        "model.dtype=bf16",
     ],
-    ids=["ppo", "dapo"],
+    ids=["ppo", "dapo", "bf16"],
 )
 @slow
 def test_a_stopped_run_resumes_exactly(train, algorithm):
@@ -80,7 +81,7 @@ def test_a_stopped_run_resumes_exactly(train, algorithm):
         means = [1e-3 * sum(rates[first : first + 4]) / 4 for first in range(0, 20, 4)]
         assert [row["actor/lr"] for row in resumed.steps[1:]] == pytest.approx(means)
         assert len({row["actor/kl_coef"] for row in resumed.steps[1:]}) == 5
-    else:
+    elif "dapo" in algorithm:
         assert any(row.get("rollout/filtered_groups") for row in resumed.steps)
 
 

@@ -13,6 +13,7 @@ import pytest
 import tiny
 import torch
 from harness import PLUGINS
+from safetensors.torch import load_file
 
 pytestmark = pytest.mark.gpu
 RECORD = [
@@ -22,6 +23,7 @@ RECORD = [
     "actor.betas=[0,0.999]",
     "actor.max_grad_norm=0",
     "algorithm.kl_coef=0.1",
+    "algorithm.importance_cap=null",
     "run.steps=3",
 ]
 VLLM = ["rollout.engine=vllm", "rollout.engine_args.enforce_eager=true"]
@@ -45,10 +47,9 @@ def train(small, model, tmp_path):
 
 @pytest.fixture(scope="module")
 def two_gpus():
-    with nodes.Nodes() as cluster:
-        for host in "ab":
-            cluster.add("--num-cpus=2", "--num-gpus=1", env={"NCCL_HOSTID": host})
-        yield f"cluster.address={cluster.address}"
+    both = [{"num_cpus": 2, "num_gpus": 1, "env_vars": {"NCCL_HOSTID": host}} for host in "ab"]
+    with nodes.on_loopback(*both) as address:
+        yield f"cluster.address={address}"
 
 
 def assert_plain_gradient(result, model):
@@ -111,15 +112,21 @@ def test_a_killed_engine_is_replaced(train):
     assert max(row["rollout/logprob_gap"] for row in result.steps) < 0.05
 
 
-def test_a_bf16_run_resumes(train):
-    settings = "rollout.engine=transformers", "run.save_every=2", "run.keep_checkpoints=3"
-    whole = train(*settings, "run.steps=4")
-    expected, rewards = whole.weights, [row["reward/mean"] for row in whole.steps]
-    (whole.folder / "checkpoints" / "step-4" / "state.json").unlink()
-    resumed = train(*settings, "run.steps=4")
-    assert "step-2" in resumed.output
-    assert [row["reward/mean"] for row in resumed.steps][:3] == rewards[:3]
-    assert plain.relative_error(resumed.weights, expected) < 1e-3
+def test_a_bf16_run_resumes(train, model):
+    """A GPU adds in no fixed order, so the step after the resume is equal only within rounding."""
+    settings = "rollout.engine=transformers", "run.save_every=1", "run.steps=3"
+    folder = train(*settings).folder / "checkpoints"
+    before, expected = (load_file(folder / f"step-{n}/actor-0.safetensors") for n in (2, 3))
+    expected = {name: expected[name] - before[name] for name in before}
+    (folder / "step-3/state.json").unlink()
+    assert "step-2" in train(*settings).output
+    found = load_file(folder / "step-3/actor-0.safetensors")
+    for key in ("weight", "exp_avg", "exp_avg_sq"):
+        names = [name for name in before if name.endswith(f"/{key}")]
+        changes = {name: found[name] - before[name] for name in names}
+        error = plain.relative_error(changes, {name: expected[name] for name in names})
+        print(f"change of {key}: error {error:.2g}")
+        assert error < 0.05
 
 
 def test_the_doctor_broadcasts_over_nccl(two_gpus):

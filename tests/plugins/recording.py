@@ -2,6 +2,7 @@
 
 import torch
 
+from rlhf import loop
 from rlhf.payloads import fetch
 
 
@@ -52,3 +53,14 @@ def gradients(run):
             record["critic_weights"] = run.critic.wait(run.critic.call(masters))[0]
         torch.save(record, f"{run.config.run.dir}/step-{step}.pt")
         run.sync()
+
+
+def last_logprobs(run):
+    """The standard loop; then one sample's log-probs under the trained actor and its base."""
+    loop.train(run)
+    sample = run.rollout.harvest.kept[0]
+    run._parts.learner.feeders["actor"].annotate([sample], "actor")
+    (payload,) = fetch(run.annotate([sample]))
+    record = {name: payload[name].tolist() for name in ("ids", "mask", "actor")}
+    record["base"] = payload["reference_logprobs"].tolist()
+    torch.save(record, f"{run.config.run.dir}/last.pt")

@@ -52,7 +52,7 @@ class Backend(Frozen, Protocol):
     def set_state(self, name: str, state: dict[str, Tensor]) -> None: ...
 
     def set_updates(self, count: int) -> None:
-        """Set Adam's step count, before `set_state`."""
+        """Set Adam's step count."""
 
 
 def trainable(network: Network, setup: Setup) -> Backend:
@@ -70,14 +70,19 @@ def adamw(network: nn.Module, config: ActorConfig) -> torch.optim.AdamW:
     return torch.optim.AdamW([g for g in groups if g["params"]], 0.0, betas, config.eps, fused=True)
 
 
-def start_adam(optimizer: torch.optim.Optimizer, parameters: list[Tensor], count: int) -> None:
-    """Give Adam the state that it would make at its first step, with `count` steps taken."""
+def start_adam(optimizer: torch.optim.Optimizer, parameters: list[Tensor]) -> None:
+    """Make Adam's state now, not at its first step, so that a checkpoint has somewhere to go."""
     for parameter in parameters:
         optimizer.state[parameter] = {
-            "step": torch.tensor(float(count), device=parameter.device),
+            "step": torch.zeros((), device=parameter.device),
             "exp_avg": torch.zeros_like(parameter),
             "exp_avg_sq": torch.zeros_like(parameter),
         }
+
+
+def set_steps(optimizer: torch.optim.Optimizer, count: int) -> None:
+    for state in optimizer.state.values():
+        state["step"].fill_(count)
 
 
 def moments(optimizer: torch.optim.Optimizer) -> list[Tensor]:

@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 from torch import Tensor
 
 from rlhf.cluster.memory import REDUCE_BUCKET
-from rlhf.training.backends import STATE, Setup, adamw, moments, start_adam
+from rlhf.training.backends import STATE, Setup, adamw, moments, set_steps, start_adam
 from rlhf.training.network import Network
 
 
@@ -40,6 +40,9 @@ class Trainer:
             if self._sharded
             else self._zero.single_partition_of_fp32_groups
         )
+        start_adam(self._adam, self._masters)
+        if not self._sharded:  # ZeRO 2 would find that state only at its first step.
+            self._zero._lazy_init_hp_params_optimizer_state()
 
     def __call__(self, *args: Any) -> tuple[Tensor, ...]:
         return self._engine(*args)
@@ -76,9 +79,7 @@ class Trainer:
             parameter.data.copy_(state["weight"])
 
     def set_updates(self, count: int) -> None:
-        start_adam(self._adam, self._masters, count)
-        if not self._sharded:
-            self._zero._lazy_init_hp_params_optimizer_state()
+        set_steps(self._adam, count)
 
     def weight_memory(self) -> list[Tensor]:
         return [p.ds_tensor if self._sharded else p for p in self._parameters.values()]

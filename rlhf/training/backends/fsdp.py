@@ -16,7 +16,7 @@ from torch.distributed.fsdp import (
 )
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from rlhf.training.backends import STATE, Setup, adamw, moments, start_adam
+from rlhf.training.backends import STATE, Setup, adamw, moments, set_steps, start_adam
 from rlhf.training.network import Network
 
 
@@ -56,6 +56,7 @@ class Trainer(Sharded):
         super().__init__(network, setup, setup.config.offload)
         self._adam = adamw(network, setup.config)
         self._trained = [p for p in self._parameters.values() if p.requires_grad]
+        start_adam(self._adam, self._trained)
 
     def backward(self, loss: Tensor) -> None:
         loss.backward()
@@ -93,7 +94,7 @@ class Trainer(Sharded):
             part.to_local().copy_(own.to_local())
 
     def set_updates(self, count: int) -> None:
-        start_adam(self._adam, self._trained, count)
+        set_steps(self._adam, count)
 
     def optimizer_memory(self) -> list[Tensor]:
         return [moment.to_local() for moment in moments(self._adam)]  # type: ignore[attr-defined]

@@ -1,0 +1,145 @@
+"""What whole runs do with their samples."""
+
+import json
+import math
+from collections import Counter
+
+import plain
+import pytest
+import tiny
+import torch
+from harness import PLUGINS, QUESTIONS
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+from rlhf import export
+
+EPISODES = f"rollout.episode={PLUGINS}/episodes.py"
+
+
+def row_of(sample):
+    return QUESTIONS.index(sample["prompt"].split("user\n")[1].split("<|end|>")[0])
+
+
+def test_async_dapo_loses_and_mixes_up_nothing(train):
+    result = train(
+        "algorithm=dapo",
+        "rollout.max_staleness=2",
+        "rollout.replicas=2",
+        "run.steps=6",
+        f"reward.function={PLUGINS}/rewards.py:by_row",
+        f"{EPISODES}:slow_first_row",
+    )
+    samples = [sample for step in range(1, 7) for sample in result.samples(step)]
+    assert all(math.floor(s["reward"]) == row_of(s) and row_of(s) % 2 for s in samples)
+    groups = Counter(sample["group"] for sample in samples)
+    assert len(groups) == 18 and set(groups.values()) == {4}
+    filtered = sum(row.get("rollout/filtered_groups", 0) for row in result.steps)
+    state = json.loads((result.folder / "checkpoints/step-6/state.json").read_text())
+    assert state["position"] == {"drawn": 18 + filtered, "ahead": {}} and filtered
+    assert [row["rollout/staleness_max"] for row in result.steps] == [0, 1, 2, 2, 2, 2]
+
+
+def test_an_error_in_generation_that_runs_ahead_ends_the_run(train):
+    result = train(f"{EPISODES}:broken_later", "rollout.max_staleness=1", "run.steps=3", expect=1)
+    assert "rollout replica 0" in result.output and "KeyError: 'a bug in the" in result.output
+
+
+def test_users_maths_skipped_rewards_and_evaluation(train, tmp_path):
+    """Two rows have the same text, and must still be two groups. Seven rows meet two replicas."""
+    rows = [{"prompt": "Same", "answer": str(n), "data_source": "ab"[n > 4]} for n in range(7)]
+    path = tmp_path / "rows.jsonl"
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    result = train(
+        f"data.train={path}",
+        f"data.val={path}",
+        "eval.samples_per_prompt=8",
+        "eval.temperature=1",
+        "rollout.replicas=2",
+        "rollout.samples_per_prompt=6",
+        "reward.on_error=skip",
+        f"reward.function={PLUGINS}/rewards.py:failing_sometimes",
+        f"algorithm.advantage={PLUGINS}/maths.py:ranks",
+        f"algorithm.loss={PLUGINS}/maths.py:reinforce",
+    )
+    first = result.metrics[0]
+    assert first["step"] == 0 and first["val/skipped"] > 0
+    floors = [math.floor(first[f"val/{name}reward"]) for name in ("", "a/", "b/")]
+    assert floors == [3, 2, 5] and first["val/pass@8"] == pytest.approx(6 / 7)
+    for row in result.steps:
+        samples = result.samples(row["step"])
+        assert 0 < row["reward/skipped"] == 18 - len(samples)
+        for group in {sample["group"] for sample in samples}:
+            members = sorted((s["reward"], s["advantage"]) for s in samples if s["group"] == group)
+            assert len({math.floor(reward) for reward, _ in members}) == 1
+            centre = (len(members) - 1) / 2
+            assert [advantage for _, advantage in members] == [
+                i - centre for i in range(len(members))
+            ]
+        assert row["actor/grad_norm"] > 0
+
+
+def test_a_reward_model_reads_text_with_its_own_tokenizer(train, tmp_path):
+    config = tiny.model(num_labels=1, pad_token_id=0, seed=3).config
+    judge, tokenizer = (
+        AutoModelForSequenceClassification.from_config(config).eval(),
+        tiny.tokenizer(reverse=True),
+    )
+    judge.save_pretrained(tmp_path / "judge")
+    tokenizer.save_pretrained(tmp_path / "judge")
+    assert tokenizer.encode("a") != tiny.tokenizer().encode("a")
+    settings = f"reward.model={tmp_path}/judge", "reward.model_weight=2", "run.steps=1"
+    result = train(*settings, "reward.function=exact")
+    scores = []
+    for sample in result.samples(1):
+        turns = ("user", QUESTIONS[row_of(sample)]), ("assistant", sample["completion"])
+        messages = [{"role": role, "content": content} for role, content in turns]
+        scores.append(
+            judge(**tokenizer.apply_chat_template(messages, return_tensors="pt")).logits.item()
+        )
+        assert sample["reward"] == pytest.approx(2 * scores[-1], abs=1e-4)
+    assert result.steps[0]["reward/model"] == pytest.approx(sum(scores) / 12, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "placement.sleep=true",
+        pytest.param(
+            "actor.zero_stage=3 actor.ranks=2 actor.gradient_checkpointing=true",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param("actor.backend=fsdp actor.ranks=2", marks=pytest.mark.slow),
+    ],
+)
+def test_lora_needs_no_second_model_and_exports_merged(train, tiny_model, tmp_path, layout):
+    settings = "model.lora_rank=4", "algorithm.kl_coef=0.01", "actor.lr=1e-2", "run.save_every=2"
+    result = train(
+        *settings, "run.steps=3", *layout.split(), f"run.loop={PLUGINS}/recording.py:last_logprobs"
+    )
+    assert "reference" not in json.loads((result.folder / "plan.json").read_text())["roles"]
+    assert result.steps[0]["actor/kl"] == 0 and result.steps[2]["actor/kl"] > 1e-3
+    assert all(row["rollout/logprob_gap"] < 1e-4 for row in result.steps)
+    sample = torch.load(result.folder / "last.pt")
+    assert export.main([f"{result.folder}/checkpoints/step-3", f"{tmp_path}/out"]) == 0
+    for path, name in (
+        (result.folder / "model", "actor"),
+        (tmp_path / "out", "actor"),
+        (tiny_model, "base"),
+    ):
+        assert plain.score(plain.load(path), sample, 1.0)[0].tolist() == pytest.approx(
+            sample[name], abs=1e-4
+        )
+    assert sample["actor"] != pytest.approx(sample["base"], abs=1e-2)
+    assert AutoTokenizer.from_pretrained(result.folder / "model").chat_template
+
+
+@pytest.mark.parametrize("backend", ["deepspeed", "fsdp"])
+@pytest.mark.slow
+def test_small_updates_add_up_in_bf16(train, backend):
+    """A norm weight of 1.0 in bf16 cannot take a step of 1e-6; its fp32 master can."""
+    from safetensors.torch import load_file
+
+    result = train("model.dtype=bf16", "actor.lr=1e-6", "run.steps=20", f"actor.backend={backend}")
+    state = load_file(result.folder / "checkpoints/step-20/actor-0.safetensors")
+    moved = (state["model.model.norm.weight/weight"] - 1).abs()
+    assert 1e-6 < moved.max() < 3e-5 and {t.dtype for t in state.values()} == {torch.float32}

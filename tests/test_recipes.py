@@ -1,0 +1,54 @@
+"""Every small recipe trains as it is, with a tiny model in place of the real one."""
+
+import harness
+import pytest
+import tiny
+from transformers import AutoModelForSequenceClassification
+
+from rlhf.config.compose import RECIPES, bundled_recipes
+
+SMALL = [name for name in bundled_recipes() if not name.endswith(("_gsm8k", "_7b"))]
+ALSO_ASYNC = ["dapo", "ppo", "calculator", "best_of_n"]
+FULL = sorted(set(bundled_recipes()) - set(SMALL))
+
+
+def run(tmp_path, tiny_model, name, *overrides):
+    settings = [f"recipe={name}", f"model.path={tiny_model}", "run.steps=2", "data.val=null"]
+    if name == "sentiment":
+        config = tiny.model(num_labels=2).config
+        AutoModelForSequenceClassification.from_config(config).save_pretrained(tmp_path / "judge")
+        tiny.tokenizer().save_pretrained(tmp_path / "judge")
+        settings.append(f"reward.model={tmp_path}/judge")
+    else:
+        settings.append(f"reward.function={harness.REWARD}")
+    result = harness.train(tmp_path / "run", *settings, *overrides)
+    assert [row["sync/version"] for row in result.steps] == [1, 2]
+    assert all(row["actor/grad_norm"] > 0 for row in result.steps)
+    return result
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SMALL)
+def test_small_recipe(cluster, tmp_path, tiny_model, name):
+    run(tmp_path, tiny_model, name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ALSO_ASYNC)
+def test_small_recipe_with_staleness(cluster, tmp_path, tiny_model, name):
+    result = run(tmp_path, tiny_model, name, "rollout.max_staleness=1")
+    assert result.steps[1]["rollout/staleness_max"] == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FULL)
+def test_full_size_recipe_with_its_sizes_cut(cluster, tmp_path, tiny_model, name):
+    sizes = "data.prompts_per_step=4 data.max_prompt_tokens=1024 rollout.max_new_tokens=8"
+    sizes += " rollout.tensor_parallel=1 data.holdout=null algorithm.overlong_buffer=2"
+    prompts = harness.write_prompts(tmp_path / "prompts.jsonl")
+    run(tmp_path, tiny_model, name, f"data.train={prompts}", *sizes.split())
+
+
+def test_the_loops_stay_short():
+    assert len((RECIPES / "best_of_n.py").read_text().splitlines()) < 40
+    assert len((RECIPES.parent / "rlhf/loop.py").read_text().splitlines()) < 100
