@@ -20,7 +20,9 @@ def main(arguments: list[str]) -> int:
 
         launch(config)
     except (InputError, RunError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        from rlhf.reporting.text import printable
+
+        print(printable(f"error: {error}"), file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except (Stopped, KeyboardInterrupt) as stop:
         return 128 + getattr(stop, "signal", 2)

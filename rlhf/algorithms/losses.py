@@ -85,8 +85,13 @@ def value_loss(
 def importance_weights(
     old_logprobs: Tensor, rollout_logprobs: Tensor, sequence: Tensor, cap: float, level: str
 ) -> Tensor:
-    """Truncated old/rollout, which corrects for an engine that differs from the trainer."""
+    """Truncated old/rollout, which corrects for an engine that differs from the trainer.
+
+    Rounding noise counts as no difference: it depends on how the engine happened to batch its
+    requests, and would keep a run in fp32 from repeating exactly.
+    """
     change = old_logprobs - rollout_logprobs
+    change = torch.where(change.abs() < torch.finfo(change.dtype).eps ** 0.5, 0, change)
     if level == "sequence":
         change = sequence_sums(change, sequence)
     return change.clamp(-20, 20).exp().clamp(max=cap)

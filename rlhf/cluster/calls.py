@@ -1,6 +1,7 @@
 """Watches every call in flight, so that the first error anywhere surfaces at the next wait."""
 
 import queue
+import re
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterable
@@ -43,7 +44,7 @@ class WorkerError(RunError):
         cause = getattr(error, "cause", None)
         self.died = isinstance(error, ray.exceptions.RayActorError) or isinstance(cause, EngineDied)
         told = isinstance(cause, RunError | InputError)
-        detail = str(cause) if told else getattr(error, "traceback_str", None) or str(error)
+        detail = str(cause) if told else _below_host(str(error))
         if isinstance(error, ray.exceptions.RayActorError):
             detail = detail.strip().splitlines()[-1]
         tail = log_tail(call.seat, 25) if self.died or not told else ""
@@ -54,17 +55,23 @@ class WorkerError(RunError):
         super().__init__(f"{self.summary}: {detail.strip()}{tail}")
 
 
+def _below_host(trace: str) -> str:
+    """A worker's traceback without Ray's own heading and frames."""
+    return re.sub(r'(?s)^.*rlhf/cluster/host\.py".*?(?=\n  File |\n\S)', "it raised:", trace)
+
+
 def log_tail(seat: Seat, count: int) -> str:
     if not seat.log.exists():
         return ""
     with seat.log.open(errors="replace") as lines:
-        text = "".join(deque(lines, count)).rstrip()
+        text = re.sub(r"\x1b\[[\d;]*m", "", "".join(deque(lines, count))).rstrip()
     return f"\nThe end of {seat.log}:\n{text}" if text else ""
 
 
 class Calls:
-    def __init__(self, stall_s: float) -> None:
-        self.stall_s = stall_s
+    def __init__(self, stall_s: float, start_s: float = 0) -> None:
+        """While a worker loads, `start_s` of silence is allowed too."""
+        self.stall_s, self.start_s = stall_s, start_s
         self.open: set[Call] = set()
         self.spans: list[tuple[str, str, float, float]] = []
         """Role, name, start and end of finished work, for the timeline."""
@@ -98,10 +105,12 @@ class Calls:
         return ended
 
     def _next(self) -> Call:
-        deadline = time.monotonic() + self.stall_s
+        began = time.monotonic()
         while (event := self._poll(0.2)) is None:
-            if time.monotonic() > deadline:
-                raise RunError(self._stall())
+            if (silence := time.monotonic() - began) > self.stall_s:
+                loading = any(call.name.startswith("start") for call in self.open)
+                if not loading or silence > self.start_s:
+                    raise RunError(self._stall(silence))
         call, future, ended = event
         self.open.discard(call)
         if (error := future.exception()) is None:
@@ -145,12 +154,12 @@ class Calls:
             self.spans.append((role, call.name, began, ended))
             self._free_since[role] = ended
 
-    def _stall(self) -> str:
+    def _stall(self, silence: float) -> str:
         oldest = {str(c.seat): c for c in sorted(self.open, key=lambda call: -call.began)}
         lines = [
             f"  {seat} has been in {call.name} for {time.time() - call.began:.0f} s"
             for seat, call in sorted(oldest.items())
         ]
-        head = f"No worker finished anything for run.stall_s={self.stall_s:g} s. Waiting for:"
+        head = f"No worker finished anything for {silence:.0f} s (run.stall_s). Waiting for:"
         seats = [call.seat for _, call in sorted(oldest.items())]
         return "\n".join([head, *lines]) + self.stacks(seats[:8])

@@ -180,7 +180,7 @@ class RunConfig:
 class ClusterConfig:
     address: str | None = key(None, "Null: the job's cluster or RAY_ADDRESS, else an embedded one")
     gpus: int | None = key(None, "GPUs to use; 0 computes on CPUs. Null: all free", at_least=0)
-    timeout_s: float = key(600.0, "The wait for a cluster that can still grow", above=0)
+    timeout_s: float = key(600.0, "The wait for a cluster to grow, or a worker to load", above=0)
     env: dict[str, Any] = key({}, "Environment variables for every worker")
     describe: str | None = key(None, "With run.dry, plan for NODESxGPUSxGIB, such as 2x8x80")
 

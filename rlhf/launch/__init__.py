@@ -111,8 +111,8 @@ def _train(
         raise
     run._may_stop = False
     run._save()
+    parts.saver.finish()
     if parts.learner.version:
         run.actor.wait(run.actor.call("export", folder / "model"))
-    parts.saver.finish()
     outputs = [folder / "model"] * bool(parts.learner.version) + [folder / "report.html"]
     tell(f"Done: {', '.join(map(str, outputs))}")

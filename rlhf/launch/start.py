@@ -79,7 +79,7 @@ def start(context: Context, on_death: Callable[[WorkerError], None]) -> Parts:
 
 def _groups(context: Context) -> dict[str, WorkerGroup]:
     config, plan, layout = context.config, context.plan, context.plan.layout
-    calls = Calls(config.run.stall_s)
+    calls = Calls(config.run.stall_s, config.cluster.timeout_s)
     variables = environment.for_workers(
         config.cluster.env, len(set(layout.nodes)) == 1, plan.engine
     )

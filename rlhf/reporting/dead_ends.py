@@ -77,7 +77,7 @@ class DeadEnds:
 
     def add(self, step: int, row: Metrics) -> list[str]:
         """Returns the warnings that are new."""
-        warnings = []
+        warnings, solved = [], 0.9 <= (row.get("reward/mean") or 0) <= 1
         for name, check in list(self._checks.items()):
             if (value := row.get(name)) is None:
                 continue
@@ -85,6 +85,8 @@ class DeadEnds:
             latest.append(value)
             if len(first) < WINDOW:
                 first.append(value)
+            if solved and name in ("reward/flat_groups", "actor/entropy"):
+                continue
             if len(latest) == WINDOW and (warning := check(first, list(latest))):
                 warnings.append(warning)
                 del self._checks[name]

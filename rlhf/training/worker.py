@@ -31,18 +31,19 @@ class Worker:
         self.device = torch.device("cuda:0" if plan.device == "cuda" else "cpu")
         self.setup = Setup(config.actor, self.device, DTYPES[plan.dtype])
         self._stash = Stash()
+        self._timeout_s = max(config.run.stall_s, config.cluster.timeout_s)
 
     def build(self) -> None:
         """Set `network` and `backend`."""
         raise NotImplementedError
 
     def listen(self) -> stores.Address:
-        self._store, address = stores.open_store(self.seat.host, self.config.run.stall_s)
+        self._store, address = stores.open_store(self.seat.host, self._timeout_s)
         return address
 
     def start(self, address: stores.Address) -> str | None:
         """Join the other ranks and load. Gives the reason if this model cannot be packed."""
-        seat, timeout = self.seat, self.config.run.stall_s
+        seat, timeout = self.seat, self._timeout_s
         os.environ.update(RANK=str(seat.rank), WORLD_SIZE=str(seat.size), LOCAL_RANK="0")
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)

@@ -19,7 +19,9 @@ slow = pytest.mark.slow
 
 
 def timeless(result):
-    return [{k: v for k, v in row.items() if not k.startswith("time/")} for row in result.metrics]
+    """The last digits of the engine's log-probs depend on when its requests arrive."""
+    timed = "time/", "rollout/logprob_gap"
+    return [{k: v for k, v in row.items() if not k.startswith(timed)} for row in result.metrics]
 
 
 def assert_same_run(found, expected):
@@ -49,7 +51,7 @@ def test_three_and_three_steps_equal_six(train, unbroken, tmp_path):
     """7 rows at 3 a step: the stop falls inside an epoch. The newest checkpoint is damaged."""
     folder = rewind(unbroken, 4, tmp_path / "run")
     shard = folder / "checkpoints/step-4/actor-0.safetensors"
-    shard.write_bytes(shard.read_bytes()[:-1] + b"?")
+    shard.write_bytes(shard.read_bytes()[:-4] + bytes(4))
     resumed = train(*SIX, "run.keep_checkpoints=2")
     assert "step-4 is damaged" in resumed.output and "Resuming from" in resumed.output
     assert_same_run(resumed, unbroken)
@@ -64,7 +66,7 @@ def test_three_and_three_steps_equal_six(train, unbroken, tmp_path):
         "actor.schedule=linear",
         f"algorithm=dapo reward.function={harness.PLUGINS}/rewards.py:parity actor.backend=fsdp "
         "rollout.samples_per_prompt=2 algorithm.overlong_buffer=4",
-        "model.dtype=bf16",
+        "model.dtype=bf16 rollout.engine_args.batch_size=1",
     ],
     ids=["ppo", "dapo", "bf16"],
 )

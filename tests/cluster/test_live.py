@@ -121,8 +121,8 @@ def test_a_run_crosses_two_network_namespaces(small, tmp_path):
         subprocess.run([*second, "mount", "-t", "tmpfs", "none", tmp_path / "local"], check=True)
         variables = {"GLOO_SOCKET_IFNAME": "link0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
         for number, prefix in enumerate((first, second), 1):
-            script = f"ip addr add 10.99.0.{number}/24 dev link0; ip link set link0 up; ip link set lo up"
-            subprocess.run([*prefix, "sh", "-ec", script], check=True)
+            script = f"ip addr add 10.99.0.{number}/24 dev link0; ip link set link0 up"
+            subprocess.run([*prefix, "sh", "-ec", f"{script}; ip link set lo up"], check=True)
         for number, prefix in enumerate((first, second), 1):
             cluster.add("--num-cpus=1", ip=f"10.99.0.{number}", prefix=prefix, env=variables)
         settings = (
