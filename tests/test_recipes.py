@@ -40,7 +40,7 @@ def test_small_recipe_with_staleness(cluster, tmp_path, tiny_model, name):
     assert result.steps[1]["rollout/staleness_max"] == 1
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("name", FULL)
 def test_full_size_recipe_with_its_sizes_cut(cluster, tmp_path, tiny_model, name):
     sizes = "data.prompts_per_step=4 data.max_prompt_tokens=1024 rollout.max_new_tokens=8"

@@ -23,7 +23,8 @@ def write(
 ) -> None:
     """`weights` may be collective: every rank calls this, and one of them `writes`."""
     partial = folder.with_name(f".{folder.name}.partial")
-    files, index, size = group_names(shapes, FILE_ELEMENTS), {}, 0
+    files, size = group_names(shapes, FILE_ELEMENTS), 0
+    index: dict[str, str] = {}
     if writes:
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(parents=True)

@@ -39,7 +39,8 @@ def save(
 
     `get` is collective. A parameter's tensors, named `parameter/key`, go to the emptiest rank.
     """
-    own, loads = {}, [0] * seat.size
+    own: dict[str, Tensor] = {}
+    loads = [0] * seat.size
     for name in names:
         state = get(name)
         owner = loads.index(min(loads))

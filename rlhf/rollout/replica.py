@@ -11,6 +11,7 @@ from rlhf.data import Renderer
 from rlhf.errors import RunError
 from rlhf.models import Source
 from rlhf.plugins import load_function
+from rlhf.rewards import Score
 from rlhf.rollout import episodes
 from rlhf.rollout.engines import EngineSetup, Sampling, start_engine
 from rlhf.rollout.scoring import Scorer
@@ -39,6 +40,11 @@ def choose_episode(config: RolloutConfig) -> tuple[episodes.Episode, list[dict[s
     if config.episode:
         return load_function(config.episode, "rollout.episode"), None
     return episodes.one_turn, None
+
+
+def _header(group: int, index: int, played: Trajectory, score: Score, version: int) -> Sample:
+    sizes = len(played.prompt_ids), len(played.ids), len(played.logprobs)
+    return Sample(group, index, *sizes, score.total, played.finish_reason, version, score.parts)
 
 
 class Replica:
@@ -81,9 +87,7 @@ class Replica:
         headers, payloads = [], {}
         for index, (played, score) in enumerate(zip(trajectories, scores, strict=True)):
             if score is not None:
-                sizes = len(played.prompt_ids), len(played.ids), len(played.logprobs)
-                outcome = score.total, played.finish_reason, version, score.parts
-                headers.append(Sample(order.group, index, *sizes, *outcome))
+                headers.append(_header(order.group, index, played, score, version))
                 texts = {"prompt": text, "completion": completions[index]}
                 payloads[order.group, index] = played.arrays() | texts
         return headers, payloads

@@ -64,7 +64,7 @@ class Learner:
         self.kl_coef = config.algorithm.kl_coef
         self.version = 0
         """Steps of updates taken: the version of the actor's weights."""
-        self.updates = {role: 0 for role in ("actor", "critic") if role in feeders}
+        self.updates: dict[str, int] = {role: 0 for role in ("actor", "critic") if role in feeders}
         """Optimizer steps that were applied."""
         self._given: Batch = []
         self._skipped = dict.fromkeys(self.updates, 0)

@@ -38,7 +38,7 @@ class Network(nn.Module):
                 forward = functools.partial(
                     checkpoint, forward, use_reentrant=False, determinism_check="none"
                 )
-            layer.forward = forward  # type: ignore[method-assign]
+            layer.forward = forward
 
     def forward(self, inputs: Inputs, plain: bool = False) -> tuple[Tensor, ...]:
         """With `plain`, the first result by the model's own forward pass, for comparison."""

@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import subprocess
+import sys
 import time
 
 import harness
@@ -55,7 +56,7 @@ def test_a_stall_names_who_waits_with_the_stack(train):
     "layout",
     ["actor.ranks=2 model.dtype=bf16"]
     + [
-        pytest.param(f"actor.ranks=2 actor.{x}", marks=slow)
+        pytest.param(f"actor.ranks=2 actor.{x}", marks=pytest.mark.long)
         for x in ("backend=fsdp", "zero_stage=3")
     ],
 )
@@ -68,11 +69,14 @@ def test_a_gradient_that_is_not_finite_is_skipped_until_it_repeats(train, layout
 
 @pytest.mark.parametrize(
     "number",
-    [signal.SIGTERM, *(pytest.param(n, marks=slow) for n in (signal.SIGINT, signal.SIGKILL))],
+    [
+        signal.SIGTERM,
+        *(pytest.param(n, marks=pytest.mark.long) for n in (signal.SIGINT, signal.SIGKILL)),
+    ],
 )
 def test_a_signal_leaves_nothing_and_only_loopback_is_used(small, tmp_path, number):
-    """Also: the driver loads no engine or DeepSpeed, and Ray probes no cloud address."""
-    command = nodes.command(tmp_path, *small, "run.steps=9999")
+    loop = f"{LOOPS}:on_a_light_driver"
+    command = nodes.command(tmp_path, *small, loop, "run.steps=999")
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, process_group=0) as process:
         next(line for line in process.stdout if re.match(r"step +2/", line))
         driver = psutil.Process(process.pid)
@@ -95,7 +99,7 @@ def test_a_signal_leaves_nothing_and_only_loopback_is_used(small, tmp_path, numb
         assert (tmp_path / f"checkpoints/step-{last}/state.json").exists()
 
 
-@slow
+@pytest.mark.long
 def test_memory_is_flat_over_500_steps(small, tmp_path):
     settings = "run.steps=500", "algorithm.kl_coef=0.1", "actor.lr=1e-6", "rollout.max_new_tokens=3"
     rows = nodes.train(tmp_path, *small, *settings, f"{LOOPS}:measure_memory").steps
@@ -104,3 +108,10 @@ def test_memory_is_flat_over_500_steps(small, tmp_path):
     for name in ("driver", "actor", "reference", "replica", "store"):
         assert late[f"mib/{name}"] < early[f"mib/{name}"] + 30, name
     assert late["references"] <= early["references"] + 10
+
+
+@slow
+def test_chaos():
+    script = harness.PLUGINS.parents[1] / "scripts/chaos"
+    output = subprocess.check_output([sys.executable, script, "--faults=3", "--runs=1"], text=True)
+    assert "3 faults; every run resumed to its end" in output

@@ -66,7 +66,7 @@ def test_three_and_three_steps_equal_six(train, unbroken, tmp_path):
         "actor.schedule=linear",
         f"algorithm=dapo reward.function={harness.PLUGINS}/rewards.py:parity actor.backend=fsdp "
         "rollout.samples_per_prompt=2 algorithm.overlong_buffer=4",
-        "model.dtype=bf16 rollout.engine_args.batch_size=1",
+        pytest.param("model.dtype=bf16 rollout.engine_args.batch_size=1", marks=pytest.mark.long),
     ],
     ids=["ppo", "dapo", "bf16"],
 )
@@ -106,7 +106,7 @@ def state_of(folder, step):
                 "actor.ranks=2 actor.offload=true",
                 "actor.backend=fsdp",
             ],
-            marks=slow,
+            marks=pytest.mark.long,
         ),
     ],
     ids=["fsdp-and-back", "deepspeed-ranks"],

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from pathlib import Path
 
 import psutil
@@ -127,3 +128,10 @@ def measure_memory(run):
             )
 
     loop(run, in_step=in_step)
+
+
+def on_a_light_driver(run):
+    def before_step(step):
+        assert not {"deepspeed", "vllm", "sglang"} & set(sys.modules)
+
+    loop(run, before_step)

@@ -106,9 +106,9 @@ def test_a_reward_model_reads_text_with_its_own_tokenizer(train, tmp_path):
         "placement.sleep=true",
         pytest.param(
             "actor.zero_stage=3 actor.ranks=2 actor.gradient_checkpointing=true",
-            marks=pytest.mark.slow,
+            marks=pytest.mark.long,
         ),
-        pytest.param("actor.backend=fsdp actor.ranks=2", marks=pytest.mark.slow),
+        pytest.param("actor.backend=fsdp actor.ranks=2", marks=pytest.mark.long),
     ],
 )
 def test_lora_needs_no_second_model_and_exports_merged(train, tiny_model, tmp_path, layout):
@@ -134,7 +134,7 @@ def test_lora_needs_no_second_model_and_exports_merged(train, tiny_model, tmp_pa
 
 
 @pytest.mark.parametrize("backend", ["deepspeed", "fsdp"])
-@pytest.mark.slow
+@pytest.mark.long
 def test_small_updates_add_up_in_bf16(train, backend):
     """A norm weight of 1.0 in bf16 cannot take a step of 1e-6; its fp32 master can."""
     from safetensors.torch import load_file

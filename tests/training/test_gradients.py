@@ -16,7 +16,6 @@ RECORD = [
 ]
 STREAM = "placement=split actor.micro_batch_tokens=40"
 HOLES = f"rollout.episode={PLUGINS}/episodes.py:with_holes"
-slow = pytest.mark.slow
 first_samples = []
 
 
@@ -36,11 +35,11 @@ def records(result):
         pytest.param(
             "actor.backend=fsdp actor.ranks=4 actor.shard_size=2 actor.sequence_parallel=2 "
             "actor.offload=true actor.gradient_checkpointing=true",
-            marks=slow,
+            marks=pytest.mark.long,
         ),
         pytest.param(
             "actor.backend=fsdp algorithm.kl_coef=0.1 reference.offload=true placement.sleep=true",
-            marks=slow,
+            marks=pytest.mark.long,
         ),
     ],
 )
@@ -76,7 +75,9 @@ def test_grpo(train, tiny_model, other_model, layout):
     "layout",
     [
         "actor.backend=fsdp",
-        pytest.param("actor.ranks=2 actor.zero_stage=3 actor.micro_batch_tokens=50", marks=slow),
+        pytest.param(
+            "actor.ranks=2 actor.zero_stage=3 actor.micro_batch_tokens=50", marks=pytest.mark.long
+        ),
     ],
 )
 def test_ppo_with_tool_output_inside_replies(train, tiny_model, other_model, layout):
@@ -108,7 +109,7 @@ def _runs(mask):
     return "".join("FT"[b] for a, b in zip([None, *mask], mask, strict=False) if a != b)
 
 
-@pytest.mark.parametrize("backend", ["deepspeed", pytest.param("fsdp", marks=slow)])
+@pytest.mark.parametrize("backend", ["deepspeed", pytest.param("fsdp", marks=pytest.mark.long)])
 def test_clipping_comes_after_the_division_in_bf16(train, tiny_model, backend):
     result = train(
         *RECORD, f"actor.backend={backend}", "model.dtype=bf16", "actor.max_grad_norm=0.01"

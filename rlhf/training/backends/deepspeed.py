@@ -25,7 +25,7 @@ class Trainer:
         deepspeed.init_distributed()
         self._deepspeed = deepspeed
         self._sharded = setup.config.zero_stage == 3
-        self._parameters = dict(network.named_parameters())
+        self._parameters: dict[str, Any] = dict(network.named_parameters())
         self._adam = adamw(network, setup.config)
         config = _config(setup, sum(p.numel() for p in network.parameters() if p.requires_grad))
         if self._sharded:  # Moves and shards one parameter at a time.

@@ -1,0 +1,66 @@
+"""The docs' commands and examples run, and the keys and pages that they name exist."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from rlhf.config import keys
+from rlhf.config.schema import Config
+from rlhf.train import main
+
+ROOT = Path(__file__).parents[1]
+PAGES = {p.name: p.read_text() for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+
+
+def blocks(page, language):
+    found = re.findall(r"(?ms)^```(\w*)\n(.*?)^```", PAGES[page])
+    return [text for kind, text in found if kind in language]
+
+
+COMMANDS = [
+    (page, arguments)
+    for page in PAGES
+    for block in blocks(page, ("", "sh"))
+    for arguments in re.findall(r"python -m rlhf\.train (.*)", block.replace("\\\n", " "))
+]
+
+
+@pytest.mark.parametrize(("page", "arguments"), COMMANDS)
+def test_a_command_passes_every_check(page, arguments, tiny_model, tmp_path, monkeypatch, capsys):
+    """As a dry run, in a folder with the files that the page speaks of."""
+    monkeypatch.chdir(tmp_path)
+    table = pa.table({"question": ["What is 1 + 1?"], "answer": ["#### 2"]})
+    for name in ("train", "test"):
+        pq.write_table(table, f"{name}.parquet")
+    Path("train.jsonl").write_text('{"question": "What is 1 + 1?", "answer": "2"}')
+    Path("mine.yaml").write_text(blocks("recipes.md", ("yaml",))[0] + "  val: null\n")
+    code = "\n".join(blocks(page, ("python",))) + "\ndef brevity(completion): return 0"
+    for name in ("mine.py", "my_reward.py"):
+        Path(name).write_text(code)
+    dry = [f"model.path={tiny_model}", "run.dry=true", "cluster.describe=2x8x80"]
+    assert main([*shlex.split(arguments), *dry]) == 0, capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_extensions_train_together(train, tmp_path):
+    (tmp_path / "mine.py").write_text("\n".join(blocks("extending.md", ("python",))))
+    names = {"algorithm.advantage": "ranks", "algorithm.loss": "reinforce"}
+    names |= {"rollout.episode": "second_thoughts", "run.loop": "train"}
+    result = train(*(f"{key}={tmp_path}/mine.py:{name}" for key, name in names.items()))
+    assert {sample["advantage"] for sample in result.samples(2)} == {-1.5, -0.5, 0.5, 1.5}
+    assert all("?" in sample["completion"] for sample in result.samples(2))
+
+
+@pytest.mark.parametrize("page", sorted(set(PAGES) - {"switching.md"}))
+def test_named_keys_and_links_exist(page):
+    known = {name for name, *_ in keys.walk(Config())}
+    sections = "|".join({name.split(".")[0] for name in known})
+    named = set(re.findall(rf"`((?:{sections})\.\w+)(?:=[^`]*)?`", PAGES[page]))
+    assert named - known <= {"run.actor", "run.config"}
+    for target, anchor in re.findall(r"\]\((?:docs/)?([\w.]+)(#[\w-]+)?\)", PAGES[page]):
+        assert (ROOT / "docs" / target).exists()
+        assert not anchor or f"# {anchor[1:].replace('-', ' ')}\n" in PAGES[target].lower()
