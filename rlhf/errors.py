@@ -16,8 +16,20 @@ class EngineDied(RunError):
     """An engine's own process is gone, though the replica around it lives."""
 
 
+class PeerDied(RunError):
+    """A worker that this one calls is gone. The message is that worker's name."""
+
+
 class Stopped(BaseException):
     """SIGINT or SIGTERM asked the run to stop. Like KeyboardInterrupt, it is no failure."""
+
+    def __init__(self, signal: int) -> None:
+        super().__init__(signal)
+        self.signal = signal
+
+
+class Aborted(KeyboardInterrupt):
+    """A second signal. It may land in the middle of an update, so nothing is saved."""
 
     def __init__(self, signal: int) -> None:
         super().__init__(signal)

@@ -11,6 +11,7 @@ from torch import Tensor
 from rlhf.checkpoints import export, shards, store
 from rlhf.errors import InputError
 from rlhf.models import DTYPES, Source
+from rlhf.plugins import require
 from rlhf.training import lora
 
 
@@ -21,6 +22,7 @@ def write(checkpoint: store.Checkpoint, out: Path, source: Source, dtype: str) -
     model, identity = source.load("fp32"), checkpoint.state["identity"]
     shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
     if identity["model.lora_rank"]:
+        require("peft", "A LoRA checkpoint", "lora")
         lora.add(model, identity["model.lora_rank"], identity["model.lora_alpha"])
     trained = {f"model.{name}": p for name, p in model.named_parameters() if p.requires_grad}
     with shards.opened(checkpoint.files("actor")) as readers:
@@ -35,7 +37,7 @@ def write(checkpoint: store.Checkpoint, out: Path, source: Source, dtype: str) -
             parts = [parameters[part].data for part in merger.sources(name)]
             yield name, merger.merge(name, parts).to(DTYPES[dtype])
 
-    export.write(out, source, shapes, weights)
+    export.write(out, source, shapes, weights, identity["data.chat_template"])
 
 
 def main(arguments: list[str]) -> int:
@@ -57,8 +59,8 @@ def main(arguments: list[str]) -> int:
             Source("--model", path, given.trust_remote_code),
             given.dtype,
         )
-    except (InputError, store.Damaged) as error:
-        prefix = f"{given.checkpoint}: " if isinstance(error, store.Damaged) else ""
+    except (InputError, store.Damaged, OSError, ImportError) as error:
+        prefix = f"{given.checkpoint}: " if isinstance(error, store.Damaged | ImportError) else ""
         print(f"error: {prefix}{error}", file=sys.stderr)
         return 2
     print(f"Wrote {given.out}")

@@ -50,3 +50,8 @@ def _import_file(path: Path) -> ModuleType:
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def require(module: str, key: str, extra: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise InputError(f"{key} needs {module}, which is missing: pip install 'rlhf[{extra}]'")

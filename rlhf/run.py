@@ -47,6 +47,7 @@ class Run:
         self._step = self._tokens = 0
         self._saved_step: int | None = None
         self._may_stop = False
+        self._began = time.perf_counter()
         if resumed:
             self._restore(resumed)
         self._boundary = self._state()
@@ -59,14 +60,12 @@ class Run:
         if self._saved_step is None and (first := self.evaluate()):
             self._report({"step": 0} | first, [])
         while self._step < settings.steps:
-            began, version = time.perf_counter(), self._parts.learner.version
+            self._began = time.perf_counter()
             self._may_stop = True
             self._stop_if_asked()
             self.rollout.harvest = Harvest()
             yield self._step + 1
-            self._may_stop = False
-            self._step += 1
-            self._end_step(began, version)
+            self._end_step()
         self._may_stop = False
 
     def annotate(self, batch: Batch) -> Batch:
@@ -113,7 +112,17 @@ class Run:
         """Add to this step's row of `metrics.jsonl`."""
         self._metrics |= metrics
 
-    def _end_step(self, began: float, version: int) -> None:
+    def _close_step(self) -> None:
+        """A loop that leaves `steps` after an update has finished that step too."""
+        self._may_stop = False
+        if (version := self._parts.learner.version) != self._boundary["version"]:
+            if self._parts.syncer.version != version:
+                self.sync()
+            self._end_step()
+
+    def _end_step(self) -> None:
+        self._may_stop = False
+        self._step += 1
         settings, harvest, step = self.config.run, self.rollout.harvest, self._step
         if harvest.skipped and not harvest.kept and not any(harvest.filtered):
             raise RunError(
@@ -121,21 +130,24 @@ class Run:
                 "Set reward.on_error=stop to see the reward's error"
             )
         rows = summary.rows(harvest, settings.saved_samples)
-        self._metrics = summary.metrics(harvest, version) | self._metrics
+        self._metrics = summary.metrics(harvest, self._boundary["version"]) | self._metrics
         self.log({"tokens/total": self._tokens} | self._memory())
-        self.log({"time/step": time.perf_counter() - began})
-        if step == settings.steps or (settings.eval_every and step % settings.eval_every == 0):
-            with self._timed("eval") if self._parts.val else contextlib.nullcontext():
-                self.log(self.evaluate())
-        metrics, self._metrics = self._metrics, {}
-        self._report({"step": step} | metrics, rows)
-        self._check_gap(metrics)
+        self.log({"time/step": time.perf_counter() - self._began})
         self._boundary = self._state()
+        due = step == settings.steps or (settings.eval_every and step % settings.eval_every == 0)
+        try:
+            self._check_gap()
+            if due and self._parts.val:
+                self._may_stop = True  # The step is whole, and an evaluation can take long.
+                with self._timed("eval"):
+                    self.log(self.evaluate())
+        finally:
+            self._may_stop = False
+            metrics, self._metrics = self._metrics, {}
+            self._report({"step": step} | metrics, rows)
         self._parts.saver.check()
         if settings.save_every and step % settings.save_every == 0 and step < settings.steps:
             self._save()
-            if not self._parts.syncer.turns.engine_awake:  # The engines slept for the save.
-                self._parts.syncer.sync(self._parts.learner.version)
 
     def _memory(self) -> dict[str, float]:
         if self._parts.syncer.plan.device != "cuda":
@@ -149,11 +161,11 @@ class Run:
         spans, self._calls.spans = self._calls.spans, []
         self._parts.reporter.step(metrics, rows, spans)
 
-    def _check_gap(self, metrics: dict[str, float]) -> None:
+    def _check_gap(self) -> None:
         """Stale samples and cut-off distributions differ from the trainer's for good reasons."""
         rollout, limit = self.config.rollout, self.config.sync.max_logprob_gap
         comparable = rollout.top_p == 1 and not rollout.top_k and not rollout.max_staleness
-        if limit and comparable and (gap := metrics.get("rollout/logprob_gap", 0)) > limit:
+        if limit and comparable and (gap := self._metrics.get("rollout/logprob_gap", 0)) > limit:
             raise RunError(
                 f"The engines' and the actor's log-probs differ by {gap:.3g} on average, above "
                 f"sync.max_logprob_gap={limit}: they do not compute the same model. "

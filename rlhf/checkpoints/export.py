@@ -19,6 +19,7 @@ def write(
     source: Source,
     shapes: dict[str, tuple[int, ...]],
     weights: Callable[[list[str]], Iterator[tuple[str, Tensor]]],
+    chat_template: str | None,
     writes: bool = True,
 ) -> None:
     """`weights` may be collective: every rank calls this, and one of them `writes`."""
@@ -49,6 +50,8 @@ def write(
     config.dtype = next(iter(tensors.values())).dtype
     config.save_pretrained(partial)
     source.generation_config().to_json_file(partial / "generation_config.json")
-    source.tokenizer().save_pretrained(partial)
+    tokenizer = source.tokenizer()
+    tokenizer.chat_template = chat_template or tokenizer.chat_template
+    tokenizer.save_pretrained(partial)
     shutil.rmtree(folder, ignore_errors=True)
     partial.rename(folder)

@@ -1,7 +1,7 @@
 """Saves from the driver: training waits only for the copy to host memory."""
 
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from threading import Event
 from typing import Any
 
@@ -11,6 +11,9 @@ from rlhf.checkpoints.store import Store
 from rlhf.cluster.calls import Call, WorkerError
 from rlhf.cluster.groups import WorkerGroup
 from rlhf.errors import RunError
+
+GRACE_S = 60
+"""How long a failed run waits for its last save. A rank may be stuck in a collective."""
 
 
 class Saver:
@@ -40,6 +43,11 @@ class Saver:
         pending, self._pending = self._pending, None
         if pending is not None:
             pending.result()
+
+    def settle(self) -> None:
+        """After a failure elsewhere, give a save under way its chance to become whole."""
+        if self._pending is not None:
+            wait([self._pending], min(GRACE_S, self._timeout_s))
 
     def close(self) -> None:
         """Give up on a save that is not whole yet."""

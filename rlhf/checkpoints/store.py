@@ -1,5 +1,6 @@
 """The folder of checkpoints. `step-N/state.json` is written last, and publishes a checkpoint."""
 
+import contextlib
 import json
 import os
 import re
@@ -16,6 +17,8 @@ from rlhf.errors import InputError
 
 FORMAT = 1
 STATE = "state.json"
+_OURS = re.compile(r"/((actor|critic)-\d+\.safetensors|state\.partial|\.tmp\w{6})$")
+"""With STATE, what a save writes. safetensors renames a `.tmp` file when it is whole."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +94,7 @@ class Store:
     def begin(self, step: int) -> str:
         self.discard(step)
         if shards.is_local(self.url):
-            os.makedirs(self._path(step))
+            os.makedirs(self._path(step), exist_ok=True)
         return self.folder(step)
 
     def publish(self, step: int, state: dict[str, Any], keep: int) -> None:
@@ -112,9 +115,14 @@ class Store:
                 self.discard(other)
 
     def discard(self, step: int) -> None:
-        for path in (self._path(step, STATE), self._path(step)):
-            if self._filesystem.exists(path):
-                self._filesystem.rm(path, recursive=True)
+        """Unpublish a checkpoint and delete its files. Any other file there is the user's."""
+        found = self._filesystem.find(self._path(step), maxdepth=1)
+        states = [path for path in found if path.endswith(f"/{STATE}")]
+        for path in [*states, *filter(_OURS.search, found)]:
+            self._filesystem.rm_file(path)
+        if shards.is_local(self.url):
+            with contextlib.suppress(OSError):
+                os.rmdir(self._path(step))
 
     def _steps(self) -> list[int]:
         exists = self._filesystem.exists(self._root)

@@ -12,7 +12,7 @@ from typing import Any
 import ray
 
 from rlhf.cluster.host import Seat
-from rlhf.errors import EngineDied, InputError, RunError
+from rlhf.errors import EngineDied, InputError, PeerDied, RunError
 
 DEATH_NOTICE_S = 2
 MEMORY_KEYS = {
@@ -42,7 +42,13 @@ class Call:
 class WorkerError(RunError):
     def __init__(self, call: Call, error: BaseException) -> None:
         cause = getattr(error, "cause", None)
-        self.died = isinstance(error, ray.exceptions.RayActorError) or isinstance(cause, EngineDied)
+        self.of_peer = isinstance(cause, PeerDied)
+        gone = isinstance(error, ray.exceptions.RayActorError) or isinstance(cause, EngineDied)
+        self.died = gone or self.of_peer
+        if self.of_peer:
+            self.summary = f"{cause} died"
+            super().__init__(f"{self.summary}. Its log is in {call.seat.log.parent}")
+            return
         told = isinstance(cause, RunError | InputError)
         detail = str(cause) if told else _below_host(str(error))
         if isinstance(error, ray.exceptions.RayActorError):
@@ -116,7 +122,7 @@ class Calls:
         if (error := future.exception()) is None:
             call.value = future.result()
             self._record(call, ended)
-        elif (failure := WorkerError(call, error)).died and call.retriable:
+        elif (failure := WorkerError(call, error)).died and call.retriable and not failure.of_peer:
             call.lost = failure
         else:
             raise self._root_cause(failure)

@@ -131,8 +131,7 @@ class _Estimate:
         samples = self.config.data.prompts_per_step * self.config.rollout.samples_per_prompt
         tokens = min(max(tokens, self.longest), samples * self.longest)
         tokens //= self.config.actor.sequence_parallel
-        hiddens, intermediates = (8, 3) if self.compiled else (12, 4)  # Kept for the backward pass.
-        layer = tokens * width * (hiddens * shape.hidden + intermediates * shape.intermediate)
+        layer = tokens * width * (12 * shape.hidden + 4 * shape.intermediate)  # Kept for backward.
         head = 0 if role in ("critic", "reward") else (6 if self.compiled else 14) * HEAD_CHUNK
         if role in ("reference", "reward"):
             return PROCESS + self.frozen(role) + max(layer, head)

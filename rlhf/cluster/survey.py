@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import ray
@@ -66,3 +67,10 @@ def when_ready(plan: Callable[[list[Node]], T], timeout_s: float, say: Callable[
 def working_dir() -> str | None:
     """Where workers go so that relative paths mean the same. None if Ray ships a copy there."""
     return None if ray.get_runtime_context().runtime_env.get("working_dir") else os.getcwd()
+
+
+def lasting(path: Path) -> Path:
+    """Ray deletes its copy of a job's working directory, so an output in there goes elsewhere."""
+    if working_dir() is None and path.is_relative_to(Path.cwd()):
+        return Path.home() / "rlhf-runs" / path.relative_to(Path.cwd())
+    return path

@@ -19,7 +19,8 @@ class Renderer:
     ) -> None:
         self.tokenizer = tokenizer
         self.config = config
-        template = _chat_template(config)
+        self.template = template = _chat_template(config)
+        """The text of `data.chat_template`."""
         self.chat = not config.raw and bool(template or tokenizer.chat_template)
         """Whether prompts go through a chat template, plain text as one user message."""
         if not self.chat and (tools or config.chat_template_args):

@@ -31,9 +31,7 @@ def _folder(key: str, given: str, nodes: list[Node], cleanup: contextlib.ExitSta
     if "://" in given:
         yield Finding("FAULT", f"{key} is a URL", remedy)
         return None
-    folder = Path(given).expanduser().resolve()
-    if survey.working_dir() is None and folder.is_relative_to(Path.cwd()):
-        folder = Path.home() / "rlhf-runs" / folder.relative_to(Path.cwd())  # As a job's run does.
+    folder = survey.lasting(Path(given).expanduser().resolve())
     try:
         nearest = next(path for path in (folder, *folder.parents) if path.exists())
         made = tempfile.TemporaryDirectory(None, ".doctor-", nearest, ignore_cleanup_errors=True)

@@ -14,7 +14,7 @@ from rlhf.cluster.calls import WorkerError
 from rlhf.cluster.plan import Plan, make_plan
 from rlhf.cluster.reservation import Reservation
 from rlhf.config.schema import Config
-from rlhf.errors import Stopped
+from rlhf.errors import InputError, RunError, Stopped
 from rlhf.launch import folder as folders
 from rlhf.launch import preflight, start
 from rlhf.launch.signals import StopSignal
@@ -46,7 +46,10 @@ def launch(config: Config) -> None:
                     return _attempt(config, task, plan, folder, stop, restarts)
                 except WorkerError as error:
                     restarts.spend(error, "Restarting from the last checkpoint", say)
-                plan = _plan(config, task)
+                try:
+                    plan = _plan(config, task)
+                except InputError as error:  # The config was fine: the cluster has shrunk.
+                    raise RunError(f"The run cannot restart: {error}") from error
 
 
 def _plan(config: Config, task: preflight.Task) -> Plan:
@@ -103,16 +106,21 @@ def _train(
     run, tell = Run(config, parts, resumed), parts.reporter.say
     try:
         task.loop(run)
+        run._close_step()
     except Stopped:
         run._save()
         parts.saver.finish()
         kept = "saved" if config.run.keep_checkpoints and run._step else "nothing saved"
         tell(f"Stopped after step {run._step}, {kept}. To resume, add run.dir={folder}")
         raise
-    run._may_stop = False
+    except Exception as error:
+        if not (isinstance(error, WorkerError) and error.died):
+            parts.saver.settle()
+        raise
     run._save()
     parts.saver.finish()
     if parts.learner.version:
-        run.actor.wait(run.actor.call("export", folder / "model"))
+        template = task.identity["data.chat_template"]
+        run.actor.wait(run.actor.call("export", folder / "model", template))
     outputs = [folder / "model"] * bool(parts.learner.version) + [folder / "report.html"]
     tell(f"Done: {', '.join(map(str, outputs))}")

@@ -10,9 +10,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from rlhf.checkpoints.shards import is_local
 from rlhf.checkpoints.store import Checkpoint, Store
-from rlhf.cluster import survey
+from rlhf.cluster import environment, survey
 from rlhf.cluster.plan import Plan
 from rlhf.config.schema import Config
 from rlhf.errors import InputError
@@ -38,16 +40,10 @@ def claimed(config: Config, identity: dict[str, Any], say: Callable[[str], None]
             f"run.dir={folder} is not a run's folder, and its {found[0]} would be overwritten. "
             "Choose another"
         )
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / ".lock").open("w")
-    except OSError as error:
-        raise InputError(f"run.dir={folder}: cannot write there: {error}") from error
-    with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"run.dir={folder} is in use by a live run. Choose another") from None
+    with contextlib.ExitStack() as locks:
+        locks.enter_context(_locked("run.dir", folder))
+        if run.checkpoint_dir and is_local(run.checkpoint_dir) and run.checkpoint_dir != run.dir:
+            locks.enter_context(_locked("run.checkpoint_dir", Path(run.checkpoint_dir)))
         if record.exists() and (folder / "metrics.jsonl").exists():
             _refuse_changes(json.loads(record.read_text()), identity, f"run.dir={folder}")
         else:
@@ -56,11 +52,24 @@ def claimed(config: Config, identity: dict[str, Any], say: Callable[[str], None]
         yield folder
 
 
+@contextlib.contextmanager
+def _locked(key: str, folder: Path) -> Iterator[None]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / ".lock").open("w")
+    except OSError as error:
+        raise InputError(f"{key}={folder}: cannot write there: {error}") from error
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"{key}={folder} is in use by a live run. Choose another") from None
+        yield
+
+
 def _lasting(key: str, given: str, say: Callable[[str], None]) -> Path:
-    """Ray deletes its copy of a job's working directory when the job ends."""
-    path = Path(given).expanduser().resolve()
-    if survey.working_dir() is None and path.is_relative_to(Path.cwd()):
-        path = Path.home() / "rlhf-runs" / path.relative_to(Path.cwd())
+    asked = Path(given).expanduser().resolve()
+    if (path := survey.lasting(asked)) != asked:
         say(f"{key}={given} would vanish with this job's working directory. Using {path}")
     return path
 
@@ -68,7 +77,7 @@ def _lasting(key: str, given: str, say: Callable[[str], None]) -> Path:
 def _refuse_changes(before: dict[str, Any], now: dict[str, Any], where: str) -> None:
     """A key that an earlier release did not record is not compared."""
     changed = [
-        f"{key} (was {before[key]}, now {now[key]})"
+        f"{key} (was {before[key]!s:.80}, now {now[key]!s:.80})"
         for key in before
         if before[key] != now.get(key, before[key])
     ]
@@ -84,11 +93,7 @@ def resume_point(
 ) -> Checkpoint | None:
     checkpoint = store.newest(say)
     if checkpoint is None:
-        if (folder / "model").exists():
-            raise InputError(
-                f"run.dir={folder} holds a finished run with no checkpoint to resume from, and "
-                "its model would be overwritten. Choose another"
-            )
+        _allow_starting_over(config, folder, say)
         return None
     _refuse_changes(checkpoint.state["identity"], identity, checkpoint.folder)
     if checkpoint.state["step"] > config.run.steps:
@@ -98,6 +103,26 @@ def resume_point(
         )
     say(f"Resuming from {checkpoint.folder}")
     return checkpoint
+
+
+def _allow_starting_over(config: Config, folder: Path, say: Callable[[str], None]) -> None:
+    """A start with no checkpoint discards the folder's records, so it must not be a mistake."""
+    metrics = folder / "metrics.jsonl"
+    trained = metrics.exists() and metrics.stat().st_size
+    if trained:
+        before = yaml.safe_load((folder / "config.yaml").read_text())["run"]["checkpoint_dir"]
+        if before != environment.without_secrets(config.run.checkpoint_dir):
+            raise InputError(
+                f"run.dir={folder} holds a run with run.checkpoint_dir={before or 'null'}. "
+                "Restore that to resume, or choose another folder"
+            )
+    if (folder / "model").exists():
+        raise InputError(
+            f"run.dir={folder} holds a finished run with no checkpoint to resume from, and "
+            "its model would be overwritten. Choose another"
+        )
+    if trained:
+        say("Warning: the run has no checkpoint yet, so it starts again from step 1")
 
 
 def check_visible(plan: Plan, folder: Path, store: Store, files: list[str]) -> None:

@@ -1,7 +1,6 @@
 """Everything that can be checked before a cluster is touched or a model is loaded."""
 
 import hashlib
-import importlib.util
 import inspect
 import math
 import sys
@@ -18,7 +17,7 @@ from rlhf.cluster.plan import Plan
 from rlhf.config.schema import Config
 from rlhf.errors import InputError
 from rlhf.models import Shape, Source
-from rlhf.plugins import load_function
+from rlhf.plugins import load_function, require
 from rlhf.reporting import check_loggers
 from rlhf.rollout import tools
 from rlhf.rollout.replica import choose_episode
@@ -47,7 +46,7 @@ def check(config: Config, say: Callable[[str], None]) -> Task:
     loop = _load_loop(config.run.loop)
     check_loggers(config.run.loggers)
     if config.model.lora_rank:
-        _require("peft", "model.lora_rank", "lora")
+        require("peft", "model.lora_rank", "lora")
     episode, schemas = choose_episode(config.rollout)
     if config.rollout.episode and not inspect.iscoroutinefunction(episode):
         raise InputError(f"rollout.episode={config.rollout.episode} must be an async function")
@@ -73,7 +72,7 @@ def check(config: Config, say: Callable[[str], None]) -> Task:
         if prompt is not None and config.reward.function is not None:
             rewards.check(config.reward, prompt, renderer.text(prompt.content))
     preview = f"The first prompt ({first.origin}), with the answer {first.answer!r}:\n{text}"
-    identity = _identity(config, sources, loaded)
+    identity = _identity(config, sources, loaded) | {"data.chat_template": renderer.template}
     return Task(
         algorithm, loop, sources, shapes, loaded, preview, identity, _files(config, sources)
     )
@@ -81,16 +80,11 @@ def check(config: Config, say: Callable[[str], None]) -> Task:
 
 def check_engine(config: Config, plan: Plan) -> None:
     if plan.engine != "transformers":
-        _require(plan.engine, f"rollout.engine={config.rollout.engine}", plan.engine)
+        require(plan.engine, f"rollout.engine={config.rollout.engine}", plan.engine)
     if config.sync.ray_backend == "nixl":
-        _require("nixl", "sync.ray_backend=nixl", "ray-transport")
+        require("nixl", "sync.ray_backend=nixl", "ray-transport")
     elif "ray" in plan.transports and plan.device == "cuda" and config.sync.ray_backend != "gloo":
-        _require("cupy", "sync.transport=ray", "ray-transport")
-
-
-def _require(module: str, key: str, extra: str) -> None:
-    if importlib.util.find_spec(module) is None:
-        raise InputError(f"{key} needs {module}, which is missing: pip install 'rlhf[{extra}]'")
+        require("cupy", "sync.transport=ray", "ray-transport")
 
 
 def _load_loop(spec: str) -> Callable[..., None]:
@@ -150,11 +144,12 @@ def _identity(config: Config, sources: dict[str, Source], loaded: data.Data) -> 
     identity = {f"algorithm.{name}": value for name, value in asdict(config.algorithm).items()}
     for role, key in (("actor", "model"), ("critic", "critic"), ("reference", "reference")):
         identity[f"{key}.path"] = _fingerprint(sources[role].path) if role in sources else None
+    shaping = "prompt_key answer_key system_prompt prompt_template raw chat_template_args shuffle"
+    identity |= {f"data.{name}": getattr(config.data, name) for name in shaping.split()}
     return identity | {
         "model.lora_rank": config.model.lora_rank,
         "model.lora_alpha": config.model.lora_alpha,
         "data.train": loaded.train.fingerprint,
-        "data.shuffle": config.data.shuffle,
         "run.seed": config.run.seed,
     }
 

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from rlhf.errors import Stopped
+from rlhf.errors import Aborted, Stopped
 
 
 class StopSignal:
@@ -29,7 +29,8 @@ class StopSignal:
             raise Stopped(self.received)
 
     def _handle(self, number: int, _: object) -> None:
-        self.raise_if_received()
+        if self.received:
+            raise Aborted(number)
         self.received = number
         # A handler may interrupt a print, so it must not print itself.
         notice = "Saving, then stopping. Send the signal again to stop at once."

@@ -27,6 +27,7 @@ WORKERS = {
     "critic": "rlhf.training.roles:Critic",
     "reference": "rlhf.training.roles:Reference",
     "reward": "rlhf.rewards.model:RewardModel",
+    "rollout": "rlhf.rollout.replica:Replica",
 }
 
 
@@ -62,7 +63,7 @@ def start(context: Context, on_death: Callable[[WorkerError], None]) -> Parts:
     producer = Producer(
         config,
         task.data.train,
-        Pool(groups["rollout"], on_death, resync),
+        Pool(groups["rollout"], on_death, resync, lambda: syncer.wake(learner.version)),
         lambda: learner.version,
         ranks * plan.memory.micro_batch_tokens if task.algorithm.streams else None,
         plan.overlap,
@@ -98,7 +99,7 @@ def _load(context: Context, groups: dict[str, WorkerGroup]) -> dict[str, Feeder]
     rollout = groups["rollout"]
     created = {r: groups[r].create(WORKERS[r], config, plan, s) for r, s in sources.items()}
     judges = groups["reward"].handles if "reward" in groups else []
-    engines = rollout.create("rlhf.rollout.replica:Replica", config, plan, sources["actor"], judges)
+    engines = rollout.create(WORKERS["rollout"], config, plan, sources["actor"], judges)
 
     def finish_engines() -> None:
         rollout.wait(engines)

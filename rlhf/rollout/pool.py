@@ -27,15 +27,17 @@ class Pool:
         replicas: WorkerGroup,
         on_death: Callable[[WorkerError], None],
         resync: Callable[[], None],
+        wake: Callable[[], None],
     ) -> None:
         """`on_death` raises if no more workers may be replaced. `resync` connects and syncs."""
         self.replicas, self.calls = replicas, replicas.site.calls
-        self._on_death, self._resync = on_death, resync
+        self._on_death, self._resync, self._wake = on_death, resync, wake
         self._next = 0
         self._born = [0.0] * len(replicas)
 
     def submit(self, order: Order, method: str = "generate") -> Job:
         """Replicas take groups in rotation, which gives each an even share of a step."""
+        self._wake()
         self._next = (self._next + 1) % len(self.replicas)
         return Job(order, method, self._send(self._next, method, order))
 

@@ -5,8 +5,11 @@ import itertools
 import os
 from typing import Any
 
+import ray
+
 from rlhf.cluster.host import Seat
 from rlhf.config.inputs import RewardConfig
+from rlhf.errors import PeerDied
 from rlhf.rewards import Attempt, RewardPool, Score
 from rlhf.samples import Prompt, Trajectory
 
@@ -15,7 +18,7 @@ class Scorer:
     def __init__(self, config: RewardConfig, seat: Seat, judges: list[Any]) -> None:
         """`judges` are the reward model's Ray actors, which take groups in rotation."""
         self._config = config
-        self._judges = itertools.islice(itertools.cycle(judges), seat.rank, None)
+        self._judges = itertools.islice(itertools.cycle(enumerate(judges)), seat.rank, None)
         processes = min(max(len(os.sched_getaffinity(0)) // seat.sharers // 2, 1), 8)
         self._pool = None if config.function is None else RewardPool(config, processes)
 
@@ -42,6 +45,10 @@ class Scorer:
         return await self._pool.score(prompt, attempts)
 
     async def _by_model(self, prompt: Prompt, completions: list[str]) -> list[float | None]:
-        if (judge := next(self._judges, None)) is None:
+        rank, judge = next(self._judges, (0, None))
+        if judge is None:
             return [None] * len(completions)
-        return await judge.call.remote("score", prompt.origin, prompt.content, completions)
+        try:
+            return await judge.call.remote("score", prompt.origin, prompt.content, completions)
+        except ray.exceptions.RayActorError:
+            raise PeerDied(f"reward rank {rank}") from None

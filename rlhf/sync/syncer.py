@@ -23,6 +23,8 @@ class Syncer:
         self._buckets = buckets.group_names(shape.tensors, elements)
         slot = max(buckets.size_of([shape.tensors[n] for n in b], dtype) for b in self._buckets)
         self._stamp = 0
+        self.version = 0
+        """That of the last sync."""
         self.engine_gib = 0.0
         """The most GPU memory that torch has held in any engine rank."""
         self._links: list[Link] = []
@@ -60,6 +62,12 @@ class Syncer:
     def sync(self, version: int) -> None:
         with self.turns.syncing():
             self._transfer(version)
+        self.version = version
+
+    def wake(self, version: int) -> None:
+        """Engines that slept for a save, or a loop's own call, get back the weights they had."""
+        if not self.turns.engine_awake and version == self.version:
+            self.sync(version)
 
     def _transfer(self, version: int) -> None:
         actor, rollout = self.actor, self.rollout

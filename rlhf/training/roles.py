@@ -163,8 +163,9 @@ class Actor(Trained, Sender):
             for name, parts in sources.items():
                 yield name, self._merger.merge(name, [whole[part] for part in parts])
 
-    def export(self, folder: Path) -> None:
-        export.write(folder, self.source, self.shapes, self.weights, self.seat.rank == 0)
+    def export(self, folder: Path, chat_template: str | None) -> None:
+        writes = self.seat.rank == 0
+        export.write(folder, self.source, self.shapes, self.weights, chat_template, writes)
 
     def offload_all_but_sync(self) -> None:
         self._stash.put(self.backend.optimizer_memory(), keep=self.backend.weight_memory())

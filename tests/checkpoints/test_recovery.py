@@ -13,7 +13,9 @@ import nodes
 import psutil
 import pytest
 import ray
+import tiny
 import torch
+from transformers import AutoModelForSequenceClassification
 
 LOOPS = f"run.loop={harness.PLUGINS}/lifecycle.py"
 slow = pytest.mark.slow
@@ -36,6 +38,16 @@ def test_dead_workers_are_replaced_and_the_run_is_the_same(train):
     assert [row["step"] for row in hurt.steps] == [1, 2, 3, 4, 5]
     torch.testing.assert_close(hurt.weights, whole.weights, atol=0, rtol=0)
     assert_nothing_is_reserved()
+
+
+@slow
+def test_a_dead_reward_model_is_named_and_restarted(train, tmp_path):
+    judge = tiny.model(num_labels=1, pad_token_id=0).config
+    AutoModelForSequenceClassification.from_config(judge).save_pretrained(tmp_path / "judge")
+    tiny.tokenizer().save_pretrained(tmp_path / "judge")
+    result = train(f"reward.model={tmp_path}/judge", f"{LOOPS}:judge_dies")
+    assert "reward rank 0 died. Restarting from the last checkpoint (1 of" in result.output
+    assert "starts again from step 1" in result.output and len(result.steps) == 2
 
 
 def test_restarts_are_limited(train):

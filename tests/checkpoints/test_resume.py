@@ -7,13 +7,15 @@ from pathlib import Path
 import harness
 import plain
 import pytest
+import tiny
 import torch
 from safetensors.torch import load_file
 
 from rlhf import export
 from rlhf.checkpoints import shards
 
-STOP = f"run.loop={harness.PLUGINS}/lifecycle.py:stopped_in_step_4"
+LOOPS = f"run.loop={harness.PLUGINS}/lifecycle.py"
+STOP = f"{LOOPS}:stopped_in_step_4"
 KEPT = Path(__file__).parent / "format-1"
 slow = pytest.mark.slow
 
@@ -52,10 +54,39 @@ def test_three_and_three_steps_equal_six(train, unbroken, tmp_path):
     folder = rewind(unbroken, 4, tmp_path / "run")
     shard = folder / "checkpoints/step-4/actor-0.safetensors"
     shard.write_bytes(shard.read_bytes()[:-4] + bytes(4))
+    (folder / "checkpoints/step-1/notes.txt").write_text("The user's own")
     resumed = train(*SIX, "run.keep_checkpoints=2")
     assert "step-4 is damaged" in resumed.output and "Resuming from" in resumed.output
     assert_same_run(resumed, unbroken)
-    assert sorted(p.name for p in (folder / "checkpoints").iterdir()) == ["step-5", "step-6"]
+    left = {p.name: sorted(f.name for f in p.iterdir()) for p in (folder / "checkpoints").iterdir()}
+    whole = ["actor-0.safetensors", "state.json"]
+    assert left == {"step-1": ["notes.txt"], "step-5": whole, "step-6": whole}
+
+
+def test_a_loop_that_breaks_saves_the_step_that_it_updated(train, unbroken):
+    template = "{{ '' }}" + tiny.CHAT_TEMPLATE
+    path = unbroken.folder.parent / "template.jinja"
+    path.write_text(template)
+    left = train(*SIX, f"{LOOPS}:left_in_step_2", f"data.chat_template={path}")
+    assert timeless(left) == timeless(unbroken)[:2]
+    torch.testing.assert_close(state_of(left.folder, 2), state_of(unbroken.folder, 2))
+    assert export.main([f"{left.folder}/checkpoints/step-2", f"{left.folder}/out"]) == 0
+    for exported in ("model", "out"):
+        assert (left.folder / exported / "chat_template.jinja").read_text() == template
+
+
+@slow
+def test_a_second_signal_saves_nothing(train):
+    result = train(*SIX, f"{LOOPS}:signalled_twice", expect=128 + 2)
+    assert [p.name for p in (result.folder / "checkpoints").iterdir()] == ["step-1"]
+
+
+@slow
+def test_a_stop_does_not_wait_for_an_evaluation(train, unbroken):
+    settings = "data.val=${data.train}", "run.eval_every=1", "placement.sleep=true"
+    result = train(*SIX, *settings, f"{LOOPS}:stopped_before_evaluation", expect=128 + 15)
+    assert ["val/reward" in row for row in result.metrics] == [True, True, False]
+    torch.testing.assert_close(state_of(result.folder, 2), state_of(unbroken.folder, 2))
 
 
 @pytest.mark.parametrize(
@@ -139,12 +170,16 @@ def test_changes_and_second_runs_are_refused(train, unbroken, other_model, tmp_p
         f"model.path={other_model}": "another model.path",
         f"data.train={tmp_path}/other.jsonl": "another data.train",
         "algorithm=dapo": "another algorithm.name (was grpo, now dapo)",
+        "data.system_prompt=Brief": "another data.system_prompt (was None, now Brief)",
+        f"run.checkpoint_dir={tmp_path}/empty": "holds a run with run.checkpoint_dir=null",
         "run.steps=5": "is past that",
     }.items():
         assert message in train(*SIX, change, expect=2).output
     with (folder / ".lock").open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         assert "in use by a live run" in train(*SIX, expect=2).output
+        shared = train(f"run.checkpoint_dir={folder}", folder="second", expect=2)
+        assert f"run.checkpoint_dir={folder} is in use" in shared.output
     for state in folder.glob("checkpoints/*/state.json"):
         state.write_text(state.read_text().replace('"tokens": ', '"tokens": 1'))
     assert "Every checkpoint" in train(*SIX, expect=2).output
@@ -158,8 +193,7 @@ def test_a_folder_of_the_users_is_not_overwritten(train, tmp_path):
 
 def test_a_failed_save_leaves_the_previous_checkpoint(train):
     """The kernel refuses the write part of the way in, as on a full disk."""
-    loop = f"run.loop={harness.PLUGINS}/lifecycle.py:disk_fills"
-    failed = train(loop, "run.save_every=1", "run.keep_checkpoints=1", expect=1)
+    failed = train(f"{LOOPS}:disk_fills", "run.save_every=1", "run.keep_checkpoints=1", expect=1)
     assert "step-2 failed" in failed.output and "Traceback" not in failed.output
     assert [p.name for p in (failed.folder / "checkpoints").iterdir()] == ["step-1"]
     assert export.main([f"{failed.folder}/checkpoints/step-1", f"{failed.folder}/out"]) == 0
@@ -170,6 +204,7 @@ def test_any_checkpoint_exports(unbroken, tmp_path, capsys):
     torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), unbroken.weights)
     assert export.main([f"{unbroken.folder}/checkpoints/step-6", str(tmp_path)]) == 2
     assert export.main([f"{unbroken.folder}/checkpoints/step-7", f"{tmp_path}/new"]) == 2
+    assert export.main([f"{unbroken.folder}/checkpoints/step-6", f"{tmp_path}/config.json/a"]) == 2
 
 
 def test_the_kept_format_1_run_resumes(cluster, tmp_path, monkeypatch):

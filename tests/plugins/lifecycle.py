@@ -70,6 +70,50 @@ def stopped_in_step_4(run):
     loop(run, in_step=in_step)
 
 
+def signalled_twice(run):
+    """The second signal lands between step 2's update and the end of that step."""
+    for step in run.steps():
+        for batch in run.rollout.batches(step):
+            run.learn(run.advantages(run.annotate(batch)))
+        run.update()
+        if step == 2:
+            run._parts.saver.finish()
+            signal.raise_signal(signal.SIGTERM)
+            signal.raise_signal(signal.SIGINT)
+        run.sync()
+
+
+def stopped_before_evaluation(run):
+    """It also calls the actor after each sync, which puts sleeping engines back to sleep."""
+    for step in run.steps():
+        for batch in run.rollout.batches(step):
+            run.learn(run.advantages(run.annotate(batch)))
+        run.update()
+        run.sync()
+        run.actor.wait(run.actor.call(pid))
+        if step == 2:
+            signal.raise_signal(signal.SIGTERM)
+
+
+def left_in_step_2(run):
+    for step in run.steps():
+        for batch in run.rollout.batches(step):
+            run.learn(run.advantages(run.annotate(batch)))
+        run.update()
+        if step == 2:
+            break
+        run.sync()
+
+
+def judge_dies(run):
+    def before_step(step):
+        if step == 2 and once(run, "judge"):
+            judges = run._parts.groups["reward"]
+            os.kill(judges.wait(judges.call(pid))[0], signal.SIGKILL)
+
+    loop(run, before_step)
+
+
 def poisoned(run):
     """Step 1 and every step from 3 on have a NaN advantage on one sample."""
     for step in run.steps():

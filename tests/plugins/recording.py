@@ -1,5 +1,7 @@
 """Loops that write down what was trained on, and the gradient that the optimizer saw."""
 
+import pickle
+
 import torch
 
 from rlhf import loop
@@ -20,6 +22,12 @@ def masters(worker):
 def set_budget(run, tokens):
     for feeder in run._parts.learner.feeders.values():
         feeder._layout = (feeder._layout[0], tokens, feeder._layout[2])
+
+
+def surplus_bytes(payload):
+    """What a sample serialises to beyond its own numbers. A slice must not bring its parent."""
+    arrays = [value for value in payload.values() if not isinstance(value, str)]
+    return max(len(pickle.dumps(array)) - array.nbytes for array in arrays)
 
 
 def gradients(run):
@@ -46,6 +54,7 @@ def gradients(run):
                 for sample, payload in zip(seen, fetch(seen), strict=True)
             ],
             "batches": batches,
+            "surplus_bytes": max(map(surplus_bytes, fetch(seen))),
             "actor": run.actor.wait(run.actor.call(moments))[0],
         }
         if run.critic:

@@ -62,7 +62,7 @@ def test_grpo(train, tiny_model, other_model, layout):
         assert plain.relative_error(record["actor"], expected) < 1e-5
         assert row["actor/grad_norm"] == pytest.approx(plain.norm(expected), rel=1e-4)
         assert row["rollout/logprob_gap"] < 1e-4
-        assert row["actor/clip_fraction"] == 0
+        assert row["actor/clip_fraction"] == 0 and record["surplus_bytes"] < 200
     first, _, last = records(result)
     assert (first["batches"] > 1) == (STREAM in layout)
     assert sum(sample["trained"] for sample in last["samples"]) == 1
@@ -76,7 +76,7 @@ def test_grpo(train, tiny_model, other_model, layout):
     [
         "actor.backend=fsdp",
         pytest.param(
-            "actor.ranks=2 actor.zero_stage=3 actor.micro_batch_tokens=50", marks=pytest.mark.long
+            "actor.ranks=2 actor.zero_stage=3 actor.micro_batch_tokens=50", marks=pytest.mark.slow
         ),
     ],
 )
