@@ -1,0 +1,2 @@
+def reward(completion_ids):
+    return sum(completion_ids) % 7 / 7
