@@ -138,7 +138,7 @@ class Run:
         try:
             self._check_gap()
             if due and self._parts.val:
-                self._may_stop = True  # The step is whole, and an evaluation can take long.
+                self._may_stop = step < settings.steps  # No resume would repeat the last one.
                 with self._timed("eval"):
                     self.log(self.evaluate())
         finally:

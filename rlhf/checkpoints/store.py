@@ -116,6 +116,8 @@ class Store:
 
     def discard(self, step: int) -> None:
         """Unpublish a checkpoint and delete its files. Any other file there is the user's."""
+        if shards.is_local(self.url) and os.path.islink(self._path(step)):
+            return os.unlink(self._path(step))  # It leads to another run's checkpoint.
         found = self._filesystem.find(self._path(step), maxdepth=1)
         states = [path for path in found if path.endswith(f"/{STATE}")]
         for path in [*states, *filter(_OURS.search, found)]:

@@ -47,6 +47,11 @@ def _reward(draft: Draft) -> None:
     if path := verl.get(f"{key}.path", None, str):
         function = f"{path}:{verl.get(f'{key}.name', 'compute_score')}"
         draft.put("reward.function", function, f"{key}.path")
+        if verl.get("reward.reward_model.enable", False):
+            draft.differs(
+                "The reward model is left out, and your function alone scores. To add a "
+                "sequence classifier's score, set reward.model"
+            )
     elif verl.get("reward.reward_model.enable", False):
         if not draft.copy("reward.model", "reward.reward_model.model_path", None, str):
             raise verl.refuse("reward.reward_model.enable", "add reward.reward_model.model_path")

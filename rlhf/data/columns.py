@@ -44,9 +44,10 @@ class Layout:
     answer: Field | None
 
     def answer_of(self, row: Row) -> Any:
-        """None also for an empty cell, and for the NaN that pandas writes in its place."""
+        """None also for a blank cell, and for the NaN that pandas writes in its place."""
         answer = pick(row, self.answer)
-        return None if answer == "" or answer != answer else answer
+        blank = isinstance(answer, str) and not answer.strip()
+        return None if blank or answer != answer else answer
 
     def columns_of(self, row: Row) -> Row:
         """Under their own names, since a reward may ask for `question` or `solution`."""

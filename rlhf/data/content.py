@@ -42,6 +42,8 @@ def build(cell: Any, config: DataConfig, chat: bool) -> str | Messages:
     users = [message for message in messages if message["role"] == "user"]
     if not users and (odd := {m["role"] for m in messages} - {"system", "developer", "assistant"}):
         raise InputError(f"no message has the role user. Rename the role {min(odd)!r} to user")
+    if users and not users[-1]["content"].strip():
+        raise InputError("the last user message is empty. Fill or remove the row")
     if template:
         if not users:
             raise InputError("data.prompt_template needs a user message, and the prompt has none")

@@ -4,6 +4,7 @@ import bisect
 import copy
 import hashlib
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -72,16 +73,22 @@ class Data:
 
 @dataclass
 class _Findings:
+    check_answer: Callable[[Any], None] | None
     notes: list[str] = field(default_factory=list)
     unanswered: Prompt | None = None
 
 
-def load(config: DataConfig, renderer: Renderer, seed: int) -> Data:
+def load(
+    config: DataConfig,
+    renderer: Renderer,
+    seed: int,
+    check_answer: Callable[[Any], None] | None = None,
+) -> Data:
     if config.prompt_template and "{prompt}" not in config.prompt_template:
         raise InputError("data.prompt_template must contain {prompt}, where the question goes")
     if config.holdout and config.val is not None:
         raise InputError("data.holdout takes the place of data.val. Set only one of them")
-    found = _Findings()
+    found = _Findings(check_answer)
     train = _load(config.train, "data.train", config, renderer, found)
     val = None if config.val is None else _load(config.val, "data.val", config, renderer, found)
     if share := config.holdout:
@@ -128,11 +135,14 @@ def _check_rows(source: _Source, renderer: Renderer, found: _Findings) -> list[i
     table, layout, config = source.table, source.layout, source.config
     gauge, unanswered = Gauge(renderer), []
     for index, row in enumerate(table.scan({f[0] for f in (layout.prompt, layout.answer) if f})):
+        answer = layout.answer_of(row)
         try:
             gauge.add(index, content.build(pick(row, layout.prompt), config, renderer.chat))
+            if found.check_answer and answer is not None:
+                found.check_answer(answer)
         except InputError as error:
             raise InputError(f"{table.origin(index)}: {error}") from error
-        if layout.answer_of(row) is None:
+        if answer is None:
             unanswered.append(index)
         if gauge.overlong and config.overlong == "stop":
             break

@@ -131,8 +131,8 @@ def _csv_row(header: list[str], cells: list[str], separator: str, origin: str) -
             f"and put quotes around a cell that holds {separator!r} or a line break"
         )
     row: Row = {column: cell for column, cell in zip(header, cells, strict=False) if column}
-    for column in _OBJECT_COLUMNS:
-        if row.get(column, "").startswith("{"):
+    for column in row:
+        if row[column].startswith("{") and fold(column) in _OBJECT_COLUMNS:
             try:
                 row[column] = json.loads(row[column])
             except ValueError as error:

@@ -44,7 +44,7 @@ def claimed(config: Config, identity: dict[str, Any], say: Callable[[str], None]
         locks.enter_context(_locked("run.dir", folder))
         if run.checkpoint_dir and is_local(run.checkpoint_dir) and run.checkpoint_dir != run.dir:
             locks.enter_context(_locked("run.checkpoint_dir", Path(run.checkpoint_dir)))
-        if record.exists() and (folder / "metrics.jsonl").exists():
+        if record.exists() and _has_records(folder):
             _refuse_changes(json.loads(record.read_text()), identity, f"run.dir={folder}")
         else:
             record.write_text(json.dumps(identity, indent=1))
@@ -74,10 +74,15 @@ def _lasting(key: str, given: str, say: Callable[[str], None]) -> Path:
     return path
 
 
+def _has_records(folder: Path) -> bool:
+    metrics = folder / "metrics.jsonl"
+    return metrics.exists() and metrics.stat().st_size > 0
+
+
 def _refuse_changes(before: dict[str, Any], now: dict[str, Any], where: str) -> None:
     """A key that an earlier release did not record is not compared."""
     changed = [
-        f"{key} (was {before[key]!s:.80}, now {now[key]!s:.80})"
+        key if len(both := f"(was {before[key]}, now {now[key]})") > 200 else f"{key} {both}"
         for key in before
         if before[key] != now.get(key, before[key])
     ]
@@ -107,9 +112,7 @@ def resume_point(
 
 def _allow_starting_over(config: Config, folder: Path, say: Callable[[str], None]) -> None:
     """A start with no checkpoint discards the folder's records, so it must not be a mistake."""
-    metrics = folder / "metrics.jsonl"
-    trained = metrics.exists() and metrics.stat().st_size
-    if trained:
+    if trained := _has_records(folder):
         before = yaml.safe_load((folder / "config.yaml").read_text())["run"]["checkpoint_dir"]
         if before != environment.without_secrets(config.run.checkpoint_dir):
             raise InputError(

@@ -58,7 +58,7 @@ def check(config: Config, say: Callable[[str], None]) -> Task:
     renderer = data.Renderer(tokenizer, config.data, schemas)
     if schemas:
         tools.observation(tokenizer, [""], -1)
-    loaded = data.load(config.data, renderer, config.run.seed)
+    loaded = data.load(config.data, renderer, config.run.seed, rewards.answer_check(config.reward))
     for note in loaded.notes:
         say(note)
     if config.data.epochs is not None:

@@ -11,6 +11,7 @@ _NUMBER = re.compile(
     r"(?P<digits>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
     r"(?:/(?P<divisor>[1-9]\d*))?"
 )
+_UNIT = re.compile(r"\\text\{[^{}\d]*\}\^\{?\d\}?")
 _HEADING = re.compile(r"\**(?:[A-Za-z]|\d+\.\s+\S)")
 """In Markdown, `#### Step 1` and `#### 1. Add` are headings, not answers."""
 
@@ -40,9 +41,11 @@ def gsm8k(completion: str, answer: Any) -> float:
     marked = marked_line(completion, "####") if "####" in completion else ""
     if _numbers(marked) and not _HEADING.match(marked):
         given = _numbers(marked)[:1]
+    elif boxed := boxes(completion):
+        given = _numbers(_UNIT.sub("", boxed[-1].rpartition("=")[2]))
     else:
-        given = _numbers((boxes(completion) or [completion])[-1])[-1:]
-    return float(bool(given) and given[0] in expected)
+        given = _numbers(completion)[-1:]
+    return float(len(given) == 1 and given[0] in expected)
 
 
 def accepted(answer: Any) -> list[str]:
@@ -84,7 +87,7 @@ def boxes(text: str) -> list[str]:
 
 
 def _numbers(text: str) -> list[Decimal]:
-    text = text.replace("{,}", ",").replace("\N{MINUS SIGN}", "-")
+    text = re.sub(r"(?<=\d)(?:\{,\}|,\\!|\\,)(?=\d)", ",", text).replace("\N{MINUS SIGN}", "-")
     text = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", text)
     return [
         Decimal(("-" if match["minus"] else "") + match["digits"].replace(",", ""))

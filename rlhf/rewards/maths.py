@@ -17,6 +17,10 @@ except ImportError as error:
 
 _MARK = re.compile(r"####|\banswer(?:\s+is\b:?|\**:)", re.IGNORECASE)
 _HEDGE = re.compile(r"(?<![a-z])(?:or|either|maybe|perhaps|possibly)(?![a-z])|\\lor|\\vee", re.I)
+_SECOND_GUESS = re.compile(rf"(?:{_HEDGE.pattern})[^.\n]*\d", re.IGNORECASE)
+_DISPLAY = re.compile(r"\\\[.*?\\\]|\$\$.*?\$\$", re.DOTALL)
+_SCALE = r"(?:hundred|thousand|[mb]illion|dozen|squared|cubed|halves|third|quarter|\w+ths|pi)s?\b"
+_UNIT = re.compile(rf"(?<=[\d$)])\**(?: (?!{_SCALE})[a-z]{{2,}})+$")
 _LIMIT_S = 5
 
 
@@ -39,9 +43,21 @@ def _commitments(text: str) -> list[str]:
     if found := boxes(text):
         return list(dict.fromkeys(found))
     if marks := _MARK.findall(text):
-        return [marked_line(text, marks[-1]).partition(". ")[0].strip("*. ")]
+        return _after_mark(text.rpartition(marks[-1])[2].lstrip("*: \n"))
     prose = re.search(r"\n|\\boxed|(?<![\\A-Za-z])[A-Za-z]{3}", text.strip())
     return [] if prose else [text.strip()]
+
+
+def _after_mark(text: str) -> list[str]:
+    """A displayed formula, or the first sentence without its unit; nothing if a hedge follows."""
+    if display := _DISPLAY.match(text):
+        given, rest = display[0], text[display.end() :]
+    else:
+        given, rest = [*re.split(r"\. |\n", text, maxsplit=1), ""][:2]
+    if _SECOND_GUESS.search(rest):
+        return []
+    given = given.strip("*. ")
+    return [given if _HEDGE.search(given) else _UNIT.sub("", given)]
 
 
 def _expected(answer: str) -> str:
@@ -51,7 +67,7 @@ def _expected(answer: str) -> str:
 def _parse(formula: str) -> list[Any]:
     formula = re.sub(r"(?<!\\)\$|\\[()\[\]]", "", formula)
     return math_verify.parse(
-        rf"\boxed{{{formula}}}",
+        rf"\boxed{{{formula.strip()}}}",
         [math_verify.LatexExtractionConfig(boxed_match_priority=0)],
         extraction_mode="first_match",
         parsing_timeout=_LIMIT_S,

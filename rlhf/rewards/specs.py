@@ -1,11 +1,13 @@
 """Reads `reward.function` and `reward.weights`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from rlhf.config.inputs import RewardConfig
 from rlhf.errors import InputError
+from rlhf.rewards import answers
 
 
 @dataclass(frozen=True)
@@ -47,3 +49,15 @@ def files(config: RewardConfig) -> list[str]:
     """The user's Python files, as the config writes them."""
     places = (term.spec.rpartition(":")[0] for term in terms(config) if not is_url(term.spec))
     return list(dict.fromkeys(place for place in places if place.endswith(".py")))
+
+
+def answer_check(config: RewardConfig) -> Callable[[Any], None]:
+    """Raises for an answer that would stop the run when drawn. Only quick built-ins are asked."""
+    quick = {"exact": answers.exact, "gsm8k": answers.gsm8k} if config.on_error == "stop" else {}
+    used = [quick[term.spec] for term in terms(config) if term.spec in quick]
+
+    def check(answer: Any) -> None:
+        for reward in used:
+            reward("", answer)
+
+    return check

@@ -11,6 +11,9 @@ from rlhf.rollout.pool import Job, Pool
 from rlhf.rollout.replica import Order
 from rlhf.samples import Batch
 
+MAX_BATCHES = 64
+"""In a step. Each costs the driver a call to every rank, and more would gain no overlap."""
+
 
 @dataclass
 class Position:
@@ -60,12 +63,14 @@ class Producer:
                 self._jobs[later] = [self._submit(draw, later - step) for draw in draws]
         self.position.ahead.pop(step, None)
         ready: Batch = []
-        tokens = 0
+        tokens = groups = 0
         for group in self._finished(self._jobs.pop(step, [])):
-            if self._overlap and self._round_tokens and tokens >= self._round_tokens:
+            full = self._round_tokens and tokens >= self._round_tokens
+            if self._overlap and full and groups * MAX_BATCHES >= wanted:
                 yield ready
-                ready, tokens = [], 0
+                ready, tokens, groups = [], 0, 0
             ready += group
+            groups += 1
             tokens += sum(sample.length for sample in group) + group[0].prompt_length
         if not self._overlap:
             self.pool.replicas.drain()

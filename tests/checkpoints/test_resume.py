@@ -12,7 +12,9 @@ import torch
 from safetensors.torch import load_file
 
 from rlhf import export
-from rlhf.checkpoints import shards
+from rlhf.checkpoints import shards, store
+from rlhf.config.compose import compose
+from rlhf.launch.folder import claimed
 
 LOOPS = f"run.loop={harness.PLUGINS}/lifecycle.py"
 STOP = f"{LOOPS}:stopped_in_step_4"
@@ -189,6 +191,23 @@ def test_changes_and_second_runs_are_refused(train, unbroken, other_model, tmp_p
 def test_a_folder_of_the_users_is_not_overwritten(train, tmp_path):
     (tmp_path / "run/model").mkdir(parents=True)
     assert "would be overwritten" in train(expect=2).output
+
+
+def test_a_start_that_recorded_nothing_may_be_corrected(cluster, tmp_path):
+    config = compose([f"run.dir={tmp_path}"])
+    for prompt in ("Wrong", "Right"):
+        with claimed(config, {"data.system_prompt": prompt}, print):
+            (tmp_path / "metrics.jsonl").touch()
+    assert "Right" in (tmp_path / "identity.json").read_text()
+
+
+def test_pruning_a_link_leaves_the_checkpoint_that_it_leads_to(tmp_path):
+    original = shutil.copytree(KEPT / "run/checkpoints/step-2", tmp_path / "original")
+    (tmp_path / "step-2").symlink_to(original)
+    branch = store.Store(str(tmp_path))
+    branch.begin(3)
+    branch.publish(3, {"files": {}}, keep=1)
+    assert branch.published() == [3] and store.read(str(original)).state["step"] == 2
 
 
 def test_a_failed_save_leaves_the_previous_checkpoint(train):

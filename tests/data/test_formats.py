@@ -12,8 +12,8 @@ import pyarrow.parquet as pq
 import pytest
 import tiny
 
-from rlhf import data
-from rlhf.config.inputs import DataConfig
+from rlhf import data, rewards
+from rlhf.config.inputs import DataConfig, RewardConfig
 from rlhf.errors import InputError
 
 PAIRS = [('Say "007", twice; no more', "007"), ("Zoë's date?\nISO", "2024-01-02"), (" Salt", "NA")]
@@ -220,3 +220,23 @@ def test_a_million_rows_load_within_a_minute_in_the_memory_of_the_data(tmp_path)
     assert (len(train), train[999_999].answer) == (1_000_000, "9999")
     assert seconds < 60
     assert grown < 2 * table.nbytes
+
+
+def test_json_cells_are_read_under_headers_in_any_case(tmp_path):
+    row = {"Prompt": "Hi", "Reward_Model": {"ground_truth": "4"}, "Extra Info": {"level": 2}}
+    prompt = load(save(tmp_path / "rows.csv", [row])).train[0]
+    assert (prompt.answer, prompt.columns["extra_info"]) == ("4", {"level": 2})
+
+
+def test_white_space_is_no_answer_and_no_message(tmp_path):
+    assert load(save(tmp_path / "a.csv", [{"prompt": "Hi", "answer": " "}])).unanswered
+    with pytest.raises(InputError, match="line 1: the last user message is empty"):
+        load(save(tmp_path / "b.jsonl", [{"prompt": user(" ")}]))
+
+
+def test_an_answer_that_the_reward_cannot_use_is_refused_in_any_row(tmp_path):
+    rows = [{"prompt": "Hi", "answer": answer} for answer in ("1", "2", "3,5")]
+    config = DataConfig(train=str(save(tmp_path / "rows.jsonl", rows)))
+    check = rewards.answer_check(RewardConfig(function=["gsm8k", "mine.py:other"]))
+    with pytest.raises(InputError, match="line 3: the answer must be one number"):
+        data.load(config, data.Renderer(TOKENIZER, config), 0, check)
