@@ -1,10 +1,11 @@
 """Watches every call in flight, so that the first error anywhere surfaces at the next wait."""
 
+import contextlib
 import queue
 import re
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
@@ -109,6 +110,15 @@ class Calls:
         while ended is None or ended not in calls:
             ended = self._next()
         return ended
+
+    @contextlib.contextmanager
+    def uninterrupted(self) -> Iterator[None]:
+        """Suspend `while_waiting`, for work that must not be left half done."""
+        check, self.while_waiting = self.while_waiting, lambda: None
+        try:
+            yield
+        finally:
+            self.while_waiting = check
 
     def _next(self) -> Call:
         began = time.monotonic()

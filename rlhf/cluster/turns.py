@@ -9,7 +9,10 @@ from rlhf.cluster.plan import Plan
 
 
 class Turns:
-    """Sits under the groups' `call`, so that a loop never has to think of sleep or offload."""
+    """Sits under the groups' `call`, so that a loop never has to think of sleep or offload.
+
+    A stop waits for a swap to end: a trainer whose state is half moved cannot be saved.
+    """
 
     def __init__(self, plan: Plan, rollout: WorkerGroup, trainers: dict[str, WorkerGroup]) -> None:
         self.rollout, self.trainers, self.sleep = rollout, trainers, plan.memory.sleep
@@ -31,22 +34,24 @@ class Turns:
             rival.drain()
         if self.sleep and self.engine_awake:
             self.rollout.drain()
-            self.rollout.wait(self.rollout.each("sleep"))
-            self.engine_awake = False
-            self._on_swapped("onload")
+            with self.rollout.site.calls.uninterrupted():
+                self.rollout.wait(self.rollout.each("sleep"))
+                self.engine_awake = False
+                self._on_swapped("onload")
 
     @contextlib.contextmanager
     def syncing(self) -> Iterator[None]:
         """Have the actor's parameters and the engines' weights in memory, and little else."""
         self._grant(list(self.trainers.values()))
-        if self.sleep:
-            self._on_swapped("offload_all_but_sync")
-            self.rollout.wait(self.rollout.each("wake_weights"))
-        yield
-        if self.sleep:
-            self._on_swapped("offload")
-            self.rollout.wait(self.rollout.each("wake_cache"))
-            self.engine_awake = True
+        with self.rollout.site.calls.uninterrupted():
+            if self.sleep:
+                self._on_swapped("offload_all_but_sync")
+                self.rollout.wait(self.rollout.each("wake_weights"))
+            yield
+            if self.sleep:
+                self._on_swapped("offload")
+                self.rollout.wait(self.rollout.each("wake_cache"))
+                self.engine_awake = True
 
     def _on_swapped(self, method: str) -> None:
         self.rollout.wait([call for group in self.swapped for call in group.each(method)])

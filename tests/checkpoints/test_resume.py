@@ -88,6 +88,7 @@ def test_a_stop_does_not_wait_for_an_evaluation(train, unbroken):
     settings = "data.val=${data.train}", "run.eval_every=1", "placement.sleep=true"
     result = train(*SIX, *settings, f"{LOOPS}:stopped_before_evaluation", expect=128 + 15)
     assert ["val/reward" in row for row in result.metrics] == [True, True, False]
+    assert "Stopped after step 2, saved" in result.output and "Restarting" not in result.output
     torch.testing.assert_close(state_of(result.folder, 2), state_of(unbroken.folder, 2))
 
 
