@@ -148,7 +148,7 @@ def test_a_submitted_job_uses_its_files_and_its_outputs_outlive_it(small, tmp_pa
     work, home = tmp_path / "work", tmp_path / "home"
     work.mkdir()
     harness.write_prompts(work / "rows.jsonl")
-    (work / "helper.py").write_text("NAMES = 'FROM_JOB', 'FROM_KEY', 'NCCL_FROM_JOB'")
+    (work / "helper.py").write_text("NAMES = 'FROM_JOB', 'FROM_CONFIG', 'NCCL_FROM_JOB'")
     (work / "mine.py").write_text(
         "import os, helper\n"
         "def reward(completion_ids):\n"
@@ -161,7 +161,7 @@ def test_a_submitted_job_uses_its_files_and_its_outputs_outlive_it(small, tmp_pa
         submit = [*nodes.RAY, "job", "submit", f"--address=http://127.0.0.1:{port}"]
         submit += ["--working-dir=.", f"--runtime-env-json={json.dumps({'env_vars': variables})}"]
         settings = "data.train=rows.jsonl", "reward.function=mine.py:reward"
-        settings += "cluster.env.FROM_KEY=100", "cluster.env.MY_TOKEN=do-not-show"
+        settings += "cluster.env.FROM_CONFIG=100", "cluster.env.MY_TOKEN=do-not-show"
         done = subprocess.run(
             [*submit, "--", *nodes.command("out", *small, *settings)],
             cwd=work,
@@ -175,6 +175,6 @@ def test_a_submitted_job_uses_its_files_and_its_outputs_outlive_it(small, tmp_pa
     assert f"Using {result.folder}" in result.output and result.weights
     assert [row["reward/mean"] for row in result.steps] == [111, 111]
     config = yaml.safe_load((result.folder / "config.yaml").read_text())
-    assert config["cluster"]["env"] == {"FROM_KEY": "100", "MY_TOKEN": "<hidden>"}
+    assert config["cluster"]["env"] == {"FROM_CONFIG": "100", "MY_TOKEN": "<hidden>"}
     files = [path for path in result.folder.rglob("*") if path.is_file()]
     assert not [path for path in files if b"do-not-show" in path.read_bytes()]
