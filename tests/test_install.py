@@ -11,6 +11,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PIP = [sys.executable, "-m", "pip", "--quiet"]
+OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
 
 
 @pytest.mark.parametrize(
@@ -20,11 +21,9 @@ PIP = [sys.executable, "-m", "pip", "--quiet"]
 def test_an_install_runs_the_quick_start_and_a_recipe(source, tiny_model, tmp_path):
     package = f"git+{ROOT.as_uri()}"
     if source == "wheel":
-        subprocess.run([*PIP, "wheel", "--no-deps", "-w", tmp_path, ROOT], check=True)
+        subprocess.run([*PIP, "wheel", *OFFLINE, "-w", tmp_path, ROOT], check=True)
         (package,) = tmp_path.glob("*.whl")
-    subprocess.run(
-        [*PIP, "install", "--no-deps", "--target", tmp_path / "site", package], check=True
-    )
+    subprocess.run([*PIP, "install", *OFFLINE, "--target", tmp_path / "site", package], check=True)
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
     small = f"model.path={tiny_model}", f"reward.function={harness.REWARD}", "run.steps=1"
     for name, recipe in (("quick", []), ("dapo", ["recipe=dapo"])):
