@@ -42,7 +42,7 @@ def _learn(run, step):
 
 def _sync_in_flight(run):
     folder, replicas = Path(run.config.run.dir), run.replicas
-    run.actor.wait(run.actor.call("export", folder / "updated"))
+    run.actor.wait(run.actor.call("export", folder / "updated", None))
     sampling = Sampling(run.config.rollout.temperature, 1.0, 0)
     order = Order(0, run.rollout.prompts[0], 4, sampling, (0,), 0)
     call = replicas.on(0, "generate", order, bulk=True)
