@@ -97,7 +97,8 @@ def test_sync_between_gpus(train, two_gpus, layout):
 
 def test_memory_is_flat_over_50_syncs_with_sleep(train):
     loop = f"run.loop={PLUGINS}/gpu.py:watch_memory"
-    steps = train(*VLLM, loop, "placement.sleep=true", "run.steps=50", "actor.lr=1e-4").steps
+    settings = "placement.sleep=true", "run.steps=50", "run.save_every=20", "actor.lr=1e-4"
+    steps = train(*VLLM, loop, *settings).steps
     for name in ("actor_awake_gib", "actor_asleep_gib", "memory/rollout_gib"):
         print(name, steps[9][name], steps[-1][name])
         assert steps[-1][name] == pytest.approx(steps[9][name], rel=0.02)

@@ -87,6 +87,7 @@ def _arguments(setup: EngineSetup) -> dict[str, Any]:
         "tensor_parallel_size": size,
         "distributed_executor_backend": "mp" if size > 1 else "uni",  # Never asks Ray for GPUs.
         "worker_extension_cls": f"{__name__}.Extension",
+        "scheduler_cls": f"{__name__}_scheduler.create",
         "logprobs_mode": "processed_logprobs",
         "generation_config": "vllm",
         "skip_tokenizer_init": True,

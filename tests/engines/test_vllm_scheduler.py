@@ -1,0 +1,150 @@
+"""The scheduler's short cut, driven as vLLM's engine drives it, under a made-up model.
+
+The model reads a reply's whole context through its blocks of the cache. So a wrong position, a
+missing block, or a token that is lost or repeated changes every token after it.
+"""
+
+import random
+import zlib
+from collections import defaultdict, deque
+
+import numpy as np
+import pytest
+import torch
+
+pytestmark = pytest.mark.vllm
+BLOCK, LONGEST, STOP = 16, 256, 0
+
+
+def next_token(context, seed):
+    drawn = zlib.crc32(np.array([seed, *context]).tobytes())
+    return drawn % 120, -(drawn % 1024) / 64
+
+
+def plain_reply(prompt, limit, seed):
+    reply = []
+    while len(reply) < limit and (not reply or reply[-1][0] != STOP):
+        reply.append(next_token(prompt + [token for token, _ in reply], seed))
+    return reply
+
+
+class Runner:
+    """Keeps what vLLM's GPU runner keeps: each request's tokens and blocks, and the cache."""
+
+    def __init__(self):
+        self.requests, self.cache = {}, {}
+
+    def run(self, step):
+        from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
+
+        starts, known = {}, step.scheduled_cached_reqs
+        for new in step.scheduled_new_reqs:
+            self.requests[new.req_id] = list(new.prefill_token_ids), list(new.block_ids[0])
+            starts[new.req_id] = new.num_computed_tokens
+        for row, name in enumerate(known.req_ids):
+            self.requests[name][1].extend((known.new_block_ids[row] or [[]])[0])
+            starts[name] = known.num_computed_tokens[row]
+        assert starts.keys() == step.num_scheduled_tokens.keys()
+        assert step.total_num_scheduled_tokens == sum(step.num_scheduled_tokens.values())
+        ends = {name: starts[name] + count for name, count in step.num_scheduled_tokens.items()}
+        for name, end in ends.items():
+            tokens, blocks = self.requests[name]
+            for position in range(starts[name], end):
+                self.cache[blocks[position // BLOCK], position % BLOCK] = tokens[position]
+        sampled, logprobs = [], np.zeros((len(ends), 1), np.float32)
+        for row, (name, end) in enumerate(ends.items()):
+            tokens, blocks = self.requests[name]
+            context = [self.cache[blocks[at // BLOCK], at % BLOCK] for at in range(end)]
+            token, logprobs[row] = next_token(context, int(name))
+            sampled.append([token] if end == len(tokens) else [])
+            tokens += sampled[-1]
+        rows = {name: row for row, name in enumerate(ends)}
+        unused = np.zeros_like(logprobs, int)
+        lists = LogprobsLists(unused, logprobs, unused[:, 0])
+        return ModelRunnerOutput(list(ends), rows, sampled, lists)
+
+
+@pytest.fixture(scope="module")
+def config(wordy_model):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VLLM_TARGET_DEVICE", "cpu")
+        from vllm import EngineArgs
+
+        sizes = {"max_model_len": LONGEST, "max_num_seqs": 12, "max_num_batched_tokens": 64}
+        yield EngineArgs(wordy_model, enforce_eager=True, **sizes).create_engine_config()
+
+
+def create(config, blocks, window=None):
+    from vllm.v1 import kv_cache_interface as kv
+    from vllm.v1.structured_output import StructuredOutputManager
+
+    from rlhf.rollout.engines import vllm_scheduler
+
+    shape = {"block_size": BLOCK, "num_kv_heads": 1, "head_size": 1, "dtype": torch.float32}
+    spec = kv.FullAttentionSpec(**shape)
+    if window:
+        spec = kv.SlidingWindowSpec(**shape, sliding_window=window)
+    config.cache_config.num_gpu_blocks = blocks
+    scheduler = vllm_scheduler.create(
+        vllm_config=config,
+        kv_cache_config=kv.KVCacheConfig(blocks, [], [kv.KVCacheGroupSpec(["layer"], spec)]),
+        structured_output_manager=StructuredOutputManager(config),
+        block_size=BLOCK,
+        hash_block_size=BLOCK,
+    )
+    scheduler.use_v2_model_runner = True
+    return scheduler
+
+
+def request(name, prompt, limit):
+    from vllm import SamplingParams
+    from vllm.utils.hashing import sha256
+    from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
+    from vllm.v1.request import Request
+
+    init_none_hash(sha256)
+    sampling = SamplingParams(max_tokens=limit, ignore_eos=True, stop_token_ids=[STOP], logprobs=0)
+    return Request(
+        name, prompt, sampling, None, block_hasher=get_request_block_hasher(BLOCK, sha256)
+    )
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("blocks", [40, 400], ids=["preempting", "roomy"])
+@pytest.mark.parametrize("depth", [1, 2], ids=["in-step", "async"])
+def test_replies_are_those_of_a_plain_loop(config, seed, blocks, depth):
+    rng, scheduler, runner = random.Random(seed), create(config, blocks), Runner()
+    prompts = [[rng.randrange(1, 120) for _ in range(rng.randrange(1, 90))] for _ in range(4)]
+    orders = {}
+    for name in map(str, range(24)):
+        prompt = rng.choice(prompts)
+        orders[name] = prompt, rng.choice([1, 2, 3, 64, 65, 130, LONGEST - len(prompt)])
+    unsent, flying, replies, messages = list(orders), deque(), defaultdict(list), 0
+
+    def land():
+        nonlocal messages
+        for client in scheduler.update_from_output(*flying.popleft()).values():
+            for output in client.outputs:
+                logprobs = output.new_logprobs.logprobs[:, 0].tolist()
+                replies[output.request_id] += zip(output.new_token_ids, logprobs, strict=True)
+                messages += 1
+
+    while unsent or flying or scheduler.has_requests():
+        for _ in range(min(len(unsent), 8) if rng.random() < 0.02 else 0):
+            name = unsent.pop()
+            scheduler.add_request(request(name, *orders[name]))
+        if rng.random() < 0.005:  # A sync lands on requests in flight.
+            assert scheduler.reset_prefix_cache(reset_running_requests=True)
+        if scheduler.has_requests():
+            step = scheduler.schedule()
+            flying.append((step, runner.run(step)))
+        if flying and (len(flying) == depth or not scheduler.has_requests()):
+            land()
+
+    assert replies == {name: plain_reply(*order, int(name)) for name, order in orders.items()}
+    assert messages < sum(map(len, replies.values())) / 5
+    assert scheduler.get_kv_cache_usage() == 0 and not scheduler._replies
+
+
+def test_another_kind_of_cache_gets_the_stock_scheduler(config):
+    assert type(create(config, 40, window=32)).__module__.startswith("vllm.")
