@@ -33,7 +33,7 @@ GROUP, PROMPT, REPLY, STEPS = 16, 1000, 7000, 4
 
 
 class Replica(replica.Replica):
-    async def generate(self, order):
+    async def _group(self, order):
         headers = [
             Sample(order.group, i, PROMPT, REPLY, REPLY, i % 2, "stop", self.version)
             for i in range(order.samples)

@@ -1,6 +1,7 @@
 """The records that flow through a run."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -106,6 +107,12 @@ class Sample:
     def id(self) -> SampleId:
         return self.group, self.index
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The default way to pickle slots is the driver's largest cost in a large step."""
+        return Sample, _VALUES(self)
+
+
+_VALUES = attrgetter(*(each.name for each in fields(Sample)))
 
 Batch = list[Sample]
 

@@ -30,14 +30,14 @@ def evaluate(
             order = Order(
                 ahead, prompts[ahead], settings.samples_per_prompt, sampling, stream, version
             )
-            jobs.append(pool.submit(order, "evaluate"))
+            jobs.append(pool.submit([order], "evaluate"))
         activity(f"evaluating {row}/{len(prompts)}")
         job = jobs.popleft()
         while pool.calls.first([job.call]).lost:
             pool.resend(job)
         rewards = [sample.reward for sample in job.call.value]
         skipped += settings.samples_per_prompt - len(rewards)
-        source = job.order.prompt.columns.get("data_source")
+        source = job.orders[0].prompt.columns.get("data_source")
         for prefix in ["val", *[f"val/{source}"] * (source is not None)] if rewards else ():
             values[f"{prefix}/reward"].append(statistics.fmean(rewards))
             if settings.samples_per_prompt > 1:

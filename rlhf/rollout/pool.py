@@ -11,14 +11,18 @@ from rlhf.samples import Batch
 
 @dataclass(eq=False)
 class Job:
-    order: Order
+    orders: list[Order]
     method: str
     call: Call
 
-    def samples(self) -> Batch:
+    def groups(self) -> list[Batch]:
+        """One for each order. It is empty if all its rewards were skipped."""
+        groups: dict[int, Batch] = {order.group: [] for order in self.orders}
+        parts = (self.call.bulk,)
         for sample in self.call.value:
-            sample.parts = (self.call.bulk,)
-        return self.call.value
+            sample.parts = parts
+            groups[sample.group].append(sample)
+        return list(groups.values())
 
 
 class Pool:
@@ -35,16 +39,16 @@ class Pool:
         self._next = 0
         self._born = [0.0] * len(replicas)
 
-    def submit(self, order: Order, method: str = "generate") -> Job:
-        """Replicas take groups in rotation, which gives each an even share of a step."""
+    def submit(self, orders: list[Order], method: str = "generate") -> Job:
+        """Replicas take jobs in rotation, which gives each an even share of a step."""
         self._wake()
         self._next = (self._next + 1) % len(self.replicas)
-        return Job(order, method, self._send(self._next, method, order))
+        return Job(orders, method, self._send(self._next, method, *orders))
 
     def resend(self, job: Job) -> Call:
-        """The seeds are the order's, so the samples are those that were lost."""
+        """The seeds are the orders', so the samples are those that were lost."""
         self._replace_if_lost(job.call)
-        job.call = self._send(job.call.seat.rank, job.method, job.order)
+        job.call = self._send(job.call.seat.rank, job.method, *job.orders)
         return job.call
 
     def replace_dead(self) -> None:

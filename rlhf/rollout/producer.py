@@ -13,6 +13,8 @@ from rlhf.samples import Batch
 
 MAX_BATCHES = 64
 """In a step. Each costs the driver a call to every rank, and more would gain no overlap."""
+MAX_JOBS = 64
+"""For one replica in a step. Beyond that, several groups share a call, for the same reason."""
 
 
 @dataclass
@@ -60,7 +62,7 @@ class Producer:
             if later not in self._jobs:
                 draws = self.position.ahead.setdefault(later, []) or self._draw(wanted)
                 self.position.ahead[later] = draws
-                self._jobs[later] = [self._submit(draw, later - step) for draw in draws]
+                self._jobs[later] = self._submit(draws, later - step)
         self.position.ahead.pop(step, None)
         ready: Batch = []
         tokens = groups = 0
@@ -80,6 +82,7 @@ class Producer:
     def _finished(self, jobs: list[Job]) -> Iterator[Batch]:
         """Groups as they end. One with equal rewards may be replaced by the next prompt."""
         algorithm, wanted = self.config.algorithm, self.config.data.prompts_per_step
+        size = self.config.rollout.samples_per_prompt
         refills, kept = wanted * (algorithm.max_refills or 0), 0
         running = {job.call: job for job in jobs}
         while running:
@@ -88,21 +91,20 @@ class Producer:
             if job.call.lost:
                 running[self.pool.resend(job)] = job
                 continue
-            group = job.samples()
-            self.harvest.skipped += job.order.samples - len(group)
-            if algorithm.max_refills is not None and len({s.reward for s in group}) <= 1:
-                self.harvest.filtered.append(group)
-                if refills:
-                    refills -= 1
-                    job = self._submit(self._draw(1)[0], 0)
-                    running[job.call] = job
-            elif len(group) > 1 or len(group) == job.order.samples:  # One alone has no baseline.
-                self._penalise(group)
-                self.harvest.kept += group
-                kept += 1
-                yield group
-            else:
-                self.harvest.skipped += len(group)
+            for group in job.groups():
+                self.harvest.skipped += size - len(group)
+                if algorithm.max_refills is not None and len({s.reward for s in group}) <= 1:
+                    self.harvest.filtered.append(group)
+                    if refills:
+                        refills -= 1
+                        running |= {new.call: new for new in self._submit(self._draw(1), 0)}
+                elif len(group) > 1 or len(group) == size:  # One alone has no baseline.
+                    self._penalise(group)
+                    self.harvest.kept += group
+                    kept += 1
+                    yield group
+                else:
+                    self.harvest.skipped += len(group)
 
     def _penalise(self, group: Batch) -> None:
         algorithm, limit = self.config.algorithm, self.config.rollout.max_new_tokens
@@ -116,10 +118,15 @@ class Producer:
         self.position.drawn += count
         return list(range(self.position.drawn - count, self.position.drawn))
 
-    def _submit(self, draw: int, steps_ahead: int) -> Job:
+    def _submit(self, draws: list[int], steps_ahead: int) -> list[Job]:
+        count = min(len(draws), MAX_JOBS * len(self.pool.replicas))
+        shares = (draws[first::count] for first in range(count))
+        return [self.pool.submit([self._order(d, steps_ahead) for d in share]) for share in shares]
+
+    def _order(self, draw: int, steps_ahead: int) -> Order:
         config, rollout = self.config, self.config.rollout
         epoch, row = data.locate(draw, len(self.prompts), config.run.seed, config.data.shuffle)
-        order = Order(
+        return Order(
             draw,
             self.prompts[row],
             rollout.samples_per_prompt,
@@ -127,4 +134,3 @@ class Producer:
             (config.run.seed, 0, epoch, row),
             self._version() + steps_ahead - rollout.max_staleness,
         )
-        return self.pool.submit(order)

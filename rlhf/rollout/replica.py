@@ -68,8 +68,13 @@ class Replica:
     def dead(self) -> bool:
         return self.engine.dead
 
-    async def generate(self, order: Order) -> tuple[Batch, dict[SampleId, Payload]]:
+    async def generate(self, *orders: Order) -> tuple[Batch, dict[SampleId, Payload]]:
         """Headers and payloads. A sample whose reward was skipped is left out."""
+        groups = await asyncio.gather(*map(self._group, orders))
+        headers = [sample for samples, _ in groups for sample in samples]
+        return headers, {key: payload for _, part in groups for key, payload in part.items()}
+
+    async def _group(self, order: Order) -> tuple[Batch, dict[SampleId, Payload]]:
         await self._open.wait()
         version = self.version
         if version is None or version < order.min_version:
@@ -97,7 +102,7 @@ class Replica:
             raise RunError("its engine is gone")
 
     async def evaluate(self, order: Order) -> Batch:
-        return (await self.generate(order))[0]
+        return (await self._group(order))[0]
 
     async def _play(self, order: Order, index: int) -> Trajectory:
         async def request(ids: list[int], limit: int, seed: int) -> Reply:

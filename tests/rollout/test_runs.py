@@ -39,6 +39,15 @@ def test_async_dapo_loses_and_mixes_up_nothing(train):
     assert [row["rollout/staleness_max"] for row in result.steps] == [0, 1, 2, 2, 2, 2]
 
 
+def test_groups_that_share_a_call_are_those_of_single_calls(train, monkeypatch):
+    settings = "algorithm=dapo", f"reward.function={PLUGINS}/rewards.py:by_row", "run.steps=1"
+    single = train(*settings, "data.prompts_per_step=5")
+    monkeypatch.setattr("rlhf.rollout.producer.MAX_JOBS", 2)
+    shared = train(*settings, "data.prompts_per_step=5", folder="shared")
+    assert shared.samples(1) == single.samples(1) and len(single.samples(1)) == 20
+    assert shared.steps[0]["actor/grad_norm"] == pytest.approx(single.steps[0]["actor/grad_norm"])
+
+
 def test_an_error_in_generation_that_runs_ahead_ends_the_run(train):
     result = train(f"{EPISODES}:broken_later", "rollout.max_staleness=1", "run.steps=3", expect=1)
     assert "rollout replica 0" in result.output and "KeyError: 'a bug in the" in result.output
