@@ -16,11 +16,12 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 MEMORY = "nvidia-smi --query-gpu=memory.used --format=csv,noheader,nounits --id=0 --loop-ms=200"
+COMPUTING = {"generate", "annotate", "annotate_as_base", "advantages", "learn", "step"}
 
 
 def measure(name, command, folder):
     """Runs a trainer that prints a line starting "step N/" after each step."""
-    ends = []
+    began, ends = time.perf_counter(), []
     with (
         tempfile.TemporaryFile("w+") as readings,
         subprocess.Popen(MEMORY.split(), stdout=readings) as watcher,
@@ -37,7 +38,7 @@ def measure(name, command, folder):
         peak = max(map(int, readings.read().split())) / 1024
     if trainer.returncode:
         return {"name": name, "failed": trainer.returncode}
-    rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    rows = read(folder / "metrics.jsonl")
     seconds = [later - earlier for earlier, later in itertools.pairwise(ends)]
     tokens = rows[-1]["tokens/total"] - rows[0]["tokens/total"]
     result = {
@@ -46,10 +47,35 @@ def measure(name, command, folder):
         "each": [round(s, 2) for s in seconds],
         "tokens_a_second": round(tokens / sum(seconds)),
         "peak_gib": round(peak, 1),
+        "first_step_ends": round(ends[0] - began),
     }
-    if "time/sync" in rows[-1]:
-        result["sync_seconds"] = round(statistics.median(row["time/sync"] for row in rows), 3)
-    return result
+    return result | details(folder) if name == "rlhf" else result
+
+
+def details(folder):
+    """From the run's own records. Orchestration is all that is not computing, the sync included."""
+    steps = read(folder / "timeline.jsonl")
+    ends = [max(end for *_, end in step["spans"]) for step in steps]
+    generating, idle = [], []
+    for step, (start, end) in zip(steps[1:], itertools.pairwise(ends), strict=True):
+        busy, reached = 0, start
+        for opened, closed in sorted(span[2:] for span in step["spans"] if span[1] in COMPUTING):
+            busy += max(closed - max(opened, reached), 0)
+            reached = max(reached, closed)
+        idle.append(1 - busy / (end - start))
+        generating.append(max(span[3] for span in step["spans"] if span[1] == "generate") - start)
+    syncs = [row["time/sync"] for row in read(folder / "metrics.jsonl")[1:]]
+    (bundle,) = json.loads((folder / "plan.json").read_text())["bundles"]
+    return {
+        "estimated_gib": bundle["estimated_gib"],
+        "last_reply_after": round(statistics.median(generating), 2),
+        "sync_seconds": round(statistics.median(syncs), 3),
+        "orchestration": f"{statistics.median(idle):.1%}",
+    }
+
+
+def read(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 def main():
@@ -61,8 +87,12 @@ def main():
     parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--out", type=Path, default=Path("runs/benchmark"))
     parser.add_argument(
-        "--trl", action="append", default=[], help="a TRL setting to try: 4, 16,liger, 16,recompute"
+        "--trl",
+        action="append",
+        default=[],
+        help="a TRL setting to try, such as 32,liger,recompute",
     )
+    parser.add_argument("--trl-steps", type=int, default=4)
     given = parser.parse_intermixed_args()
     model = given.out / f"model-{given.shape}"
     if not model.exists():
@@ -77,7 +107,7 @@ def main():
     peers = []
     for setting in given.trl:
         folder = Path(tempfile.mkdtemp(prefix="trl-", dir=given.out))
-        command = [HERE / "trl_step.py", model, given.data, str(given.steps), folder, setting]
+        command = [HERE / "trl_step.py", model, given.data, str(given.trl_steps), folder, setting]
         peers.append(measure(f"trl {setting}", [sys.executable, *command], folder))
         print(json.dumps(peers[-1]), flush=True)
     if "failed" in ours:

@@ -32,6 +32,14 @@ def _logit_gradient(
     return (gradient / temperature).to(logits.dtype)
 
 
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """Only on a GPU can one kernel add a bf16 product to an fp32 sum."""
+    if total.is_cuda and left.dtype != total.dtype:
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    else:
+        total += left @ right
+
+
 class _Chunked(torch.autograd.Function):
     """Keeps no logits: the backward pass computes each chunk's again."""
 
@@ -67,7 +75,7 @@ class _Chunked(torch.autograd.Function):
             )
             d_hidden[rows] = d_logits @ weight
             if d_weight is not None:
-                d_weight += d_logits.T @ hidden[rows]
+                _add_product(d_weight, d_logits.T, hidden[rows])
             if d_bias is not None:
                 d_bias += d_logits.sum(0)
         return d_hidden, d_weight, d_bias, None, None

@@ -59,8 +59,7 @@ def packed(rows: list[Row], device: torch.device, group: Any = None) -> Inputs:
         add(np.zeros(-size % group.size(), np.int32), np.arange(0))
     query_sizes, key_sizes = list(map(len, ids)), list(map(len, keys))
     starts = (
-        torch.tensor(np.cumsum([0, *sizes]), dtype=torch.int32, device=device)
-        for sizes in (query_sizes, key_sizes)
+        upload(np.cumsum([0, *sizes], dtype=np.int32), device) for sizes in (query_sizes, key_sizes)
     )
     segments = Segments(
         _flat(keys, device),
@@ -92,5 +91,11 @@ def padded(rows: list[Row], device: torch.device) -> Inputs:
     )
 
 
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    """A plain copy would wait for the GPU to end the last pass, and then leave it idle."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
 def _flat(arrays: list[np.ndarray], device: torch.device) -> Tensor:
-    return torch.from_numpy(np.concatenate(arrays).astype(np.int64)).to(device)
+    return upload(np.concatenate(arrays).astype(np.int64), device)

@@ -17,6 +17,7 @@ from rlhf.samples import Batch, Payload, SampleId
 from rlhf.sync.sender import Sender
 from rlhf.training import backends, lora, network
 from rlhf.training.backends.whole import Whole
+from rlhf.training.inputs import upload
 from rlhf.training.worker import Worker
 
 TEXT_AND_IDS = ("prompt", "completion", "ids", "mask")
@@ -101,7 +102,7 @@ class Trained(Worker):
             raise ValueError(f"The samples lack {missing}: call run.annotate and run.advantages")
         for name in payloads[0].keys() - TEXT_AND_IDS if samples else ():
             arrays[name] = np.concatenate([payload[name] for payload in payloads])
-        return {name: torch.from_numpy(array).to(self.device) for name, array in arrays.items()}
+        return {name: upload(array, self.device) for name, array in arrays.items()}
 
 
 class Critic(Trained):

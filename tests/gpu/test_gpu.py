@@ -8,12 +8,15 @@ import subprocess
 import sys
 
 import nodes
+import numpy as np
 import plain
 import pytest
 import tiny
 import torch
 from harness import PLUGINS
 from safetensors.torch import load_file
+
+from rlhf.training import inputs, lora, network
 
 pytestmark = pytest.mark.gpu
 RECORD = [
@@ -64,9 +67,40 @@ def assert_plain_gradient(result, model):
         assert error < 1.5 * noise
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-def test_the_fast_path_has_the_plain_gradient(train, model, compiled):
-    assert_plain_gradient(train(*RECORD, f"actor.compile={compiled}"), model)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "actor.compile=false",
+        "actor.compile=true",
+        "actor.compile=true actor.gradient_checkpointing=true",
+    ],
+    ids=["eager", "compiled", "recomputed"],
+)
+def test_the_fast_path_has_the_plain_gradient(train, model, settings):
+    assert_plain_gradient(train(*RECORD, *settings.split()), model)
+
+
+def test_compiled_layers_see_lora_switched_off_and_on(model):
+    """The base model is LoRA's reference. A scale fixed at compilation would make the KL zero."""
+    device, adapted = torch.device("cuda"), plain.load(model).bfloat16()
+    ids = np.arange(5, 45)
+    batch = inputs.packed([inputs.Row(ids, ids >= 15, 10)], device)
+    policy = network.Policy(adapted, 1.0).to(device)
+    policy.use_packing(True)
+    base = policy(batch)[0].detach()
+    lora.add(adapted, 4, None)
+    for name, parameter in policy.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(parameter, std=0.2)
+    expected = policy(batch)[0].detach()
+    policy.tune_layers(compiled=True, recomputed=False)
+    with torch.no_grad():
+        found = [policy(batch)[0]]
+        with lora.disabled(adapted):
+            found.append(policy(batch)[0])
+    found.append(policy(batch)[0])
+    for one, other in zip(found, (expected, base, expected), strict=True):
+        assert (one - other).abs().mean() < 0.2 * (expected - base).abs().mean()
 
 
 @pytest.mark.parametrize(
