@@ -7,23 +7,29 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from rlhf.cluster.memory import HEAD_CHUNK
+from rlhf.training.compiling import for_all_lengths
 
 CPU_CHUNK = 2**23
 
 
 def _scores(logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
     """Log-prob of the target, entropy and log-normaliser of each row."""
-    scaled = logits.float() / temperature
-    normaliser = scaled.logsumexp(-1)
-    logprobs = scaled - normaliser[:, None]
-    chosen = logits.gather(-1, targets[:, None])[:, 0].float() / temperature - normaliser
-    return chosen, -(logprobs.exp() * logprobs).sum(-1), normaliser
+    torch._dynamo.mark_static(logits, 1)  # A kernel that knows the width loads several at once.
+    largest = logits.amax(-1).float()
+    shifted = (logits.float() - largest[:, None]) / temperature
+    weights = shifted.exp()
+    total = weights.sum(-1)
+    chosen = logits.gather(-1, targets[:, None])[:, 0].float()
+    logprob = (chosen - largest) / temperature - total.log()
+    entropy = total.log() - (weights * shifted).sum(-1) / total
+    return logprob, entropy, largest / temperature + total.log()
 
 
 def _logit_gradient(
     logits: Tensor, targets: Tensor, saved: Tensor, temperature: float, with_entropy: bool
 ) -> Tensor:
     """`saved` has four rows: normaliser, entropy, and the gradients of log-prob and entropy."""
+    torch._dynamo.mark_static(logits, 1)
     normaliser, entropy, d_logprob, d_entropy = saved[:, :, None]
     logprobs = logits.float() / temperature - normaliser
     pull = d_logprob + d_entropy * (logprobs + entropy) if with_entropy else d_logprob
@@ -88,14 +94,15 @@ class Head(nn.Module):
         super().__init__()
         self.weight, self.bias, self.temperature = layer.weight, layer.bias, temperature
         self.vocabulary = len(layer.weight)
-        self.scores: Any = torch.compile(_scores, dynamic=True) if compiled else _scores
-        self.logit_gradient: Any = (
-            torch.compile(_logit_gradient, dynamic=True) if compiled else _logit_gradient
-        )
+        self.scores = for_all_lengths(_scores) if compiled else _scores
+        self.logit_gradient = for_all_lengths(_logit_gradient) if compiled else _logit_gradient
 
     def chunks(self, hidden: Tensor) -> list[slice]:
-        size = max((HEAD_CHUNK if hidden.is_cuda else CPU_CHUNK) // self.vocabulary, 1)
-        return [slice(start, start + size) for start in range(0, len(hidden), size)]
+        """Equal in size, since a last chunk of one row would be compiled anew."""
+        rows = len(hidden)
+        most = max((HEAD_CHUNK if hidden.is_cuda else CPU_CHUNK) // self.vocabulary, 1)
+        count = -(-rows // most)
+        return [slice(rows * n // count, rows * (n + 1) // count) for n in range(count)]
 
     def forward(self, hidden: Tensor, targets: Tensor | None = None) -> Any:
         """Log-probs and entropies; or, called by the model itself with no targets, logits."""

@@ -3,12 +3,12 @@
 import functools
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rlhf.training import attention, ulysses
+from rlhf.training.compiling import for_all_lengths
 from rlhf.training.head import Head
 from rlhf.training.inputs import Inputs
 
@@ -32,7 +32,7 @@ class Network(nn.Module):
     def tune_layers(self, compiled: bool, recomputed: bool) -> None:
         """One compilation serves every layer and every length."""
         for layer in self.layers():
-            forward: Any = torch.compile(layer.forward, dynamic=True) if compiled else layer.forward
+            forward: Any = for_all_lengths(layer.forward) if compiled else layer.forward
             if recomputed:
                 # ZeRO 3 empties a parameter after use, which the shape check takes for a fault.
                 forward = functools.partial(

@@ -92,7 +92,7 @@ class Trained(Worker):
 
     def _per_token(self, samples: Batch, payloads: list[Payload]) -> dict[str, Tensor]:
         live = np.array([sample.live for sample in samples], int)
-        arrays = {
+        arrays: dict[str, np.ndarray] = {
             "sequence": np.repeat(np.arange(len(samples)), live),
             "advantages": np.repeat(np.float32([s.advantage for s in samples]), live),  # type: ignore[arg-type]
         }

@@ -80,6 +80,23 @@ def test_the_fast_path_has_the_plain_gradient(train, model, settings):
     assert_plain_gradient(train(*RECORD, *settings.split()), model)
 
 
+def test_one_compilation_serves_every_length():
+    built = tiny.model("qwen2", head_dim=64, hidden_size=1536).bfloat16()
+    policy = network.Policy(built, 1.0, compiled=True).cuda()
+    policy.use_packing(True)
+    policy.tune_layers(compiled=True, recomputed=False)
+
+    def train_on(*lengths):
+        rows = [inputs.Row(np.arange(n) % 300, np.arange(n) >= 10, 10) for n in lengths]
+        policy(inputs.packed(rows, torch.device("cuda")))[0].sum().backward()
+
+    train_on(*[1000] * 8)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for lengths in ([15], [700, 800], [900] * 4, [1000] * 16):
+            train_on(*lengths)
+    assert all(parameter.grad.isfinite().all() for parameter in policy.parameters())
+
+
 def test_compiled_layers_see_lora_switched_off_and_on(model):
     """The base model is LoRA's reference. A scale fixed at compilation would make the KL zero."""
     device, adapted = torch.device("cuda"), plain.load(model).bfloat16()

@@ -63,7 +63,8 @@ class ShortCut(AsyncScheduler):
 
     def schedule(self, *args: Any, **options: Any) -> Any:
         if self._nothing_competes():
-            everyone, steady, self.running = self.running, [], []
+            everyone, self.running = self.running, []
+            steady: list[Any] = []
             for request in everyone:
                 name, position = request.request_id, request.num_computed_tokens
                 within = position % self.block_size and position < self._replies[name].near_end

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from rlhf.cluster.memory import REDUCE_BUCKET
 from rlhf.training.backends import STATE, Setup, adamw, moments, set_steps, start_adam
+from rlhf.training.backends.gradient_sum import GradientSum
 from rlhf.training.network import Network
 
 
@@ -27,7 +28,8 @@ class Trainer:
         self._sharded = setup.config.zero_stage == 3
         self._parameters: dict[str, Any] = dict(network.named_parameters())
         self._adam = adamw(network, setup.config)
-        config = _config(setup, sum(p.numel() for p in network.parameters() if p.requires_grad))
+        trained: list[Tensor] = [p for p in network.parameters() if p.requires_grad]
+        config = _config(setup, sum(p.numel() for p in trained))
         if self._sharded:  # Moves and shards one parameter at a time.
             deepspeed.zero.Init(module=network, config_dict_or_path=config)
             for buffer in network.buffers():
@@ -43,15 +45,22 @@ class Trainer:
         start_adam(self._adam, self._masters)
         if not self._sharded:  # ZeRO 2 would find that state only at its first step.
             self._zero._lazy_init_hp_params_optimizer_state()
+        alone = dist.get_world_size() == 1 and not self._sharded and not setup.config.offload
+        self._sum = GradientSum(trained) if alone and not setup.config.deepspeed else None
 
     def __call__(self, *args: Any) -> tuple[Tensor, ...]:
-        return self._engine(*args)
+        return self._engine.module(*args) if self._sum else self._engine(*args)
 
     def backward(self, loss: Tensor) -> None:
-        self._engine.backward(loss)
+        if self._sum:
+            self._sum.add(loss)
+        else:
+            self._engine.backward(loss)
 
     def step(self, lr: float, denominator: int) -> float:
         """DeepSpeed averages over ranks, and divides by the loss scale before it clips."""
+        if self._sum:
+            self._engine.backward(self._sum.take())
         for group in self._adam.param_groups:
             group["lr"] = lr
         self._zero.override_loss_scale(denominator / dist.get_world_size())

@@ -1,0 +1,43 @@
+"""Adds up a lone rank's gradients in fp32, outside the back end.
+
+ZeRO 2 reduces after every micro-batch, at several copies and much Python for each parameter. With
+one rank there is nothing to reduce, so DeepSpeed gets the whole sum once, just before its step.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class GradientSum:
+    def __init__(self, parameters: list[Tensor]) -> None:
+        self._parameters = parameters
+        self._totals: list[Tensor] = []
+
+    def add(self, loss: Tensor) -> None:
+        gradients = torch.autograd.grad(loss, self._parameters, allow_unused=True)
+        if not self._totals:  # One block, which DeepSpeed's own buffer can reuse.
+            sizes = [parameter.numel() for parameter in self._parameters]
+            self._totals = list(loss.new_zeros(sum(sizes), dtype=torch.float32).split(sizes))
+        for total, gradient in zip(self._totals, gradients, strict=True):
+            if gradient is not None:
+                total.view_as(gradient).add_(gradient)
+
+    def take(self) -> Tensor:
+        """A loss whose gradient is the sum, rounded once to the parameters' type."""
+        pairs, self._totals = zip(self._totals, self._parameters, strict=True), []
+        gradients = [total.view_as(parameter).to(parameter.dtype) for total, parameter in pairs]
+        return _WithGradients.apply(gradients, *self._parameters)
+
+
+class _WithGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gradients: list[Tensor], *parameters: Tensor) -> Tensor:
+        ctx.gradients = gradients
+        return parameters[0].new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None
+        return None, *gradients
