@@ -4,6 +4,7 @@ A step runs from the end of one step to the end of the next, so the first is nev
 """
 
 import argparse
+import contextlib
 import itertools
 import json
 import re
@@ -13,6 +14,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from subprocess import PIPE
 
 HERE = Path(__file__).resolve().parent
 MEMORY = "nvidia-smi --query-gpu=memory.used --format=csv,noheader,nounits --id=0 --loop-ms=200"
@@ -22,22 +24,21 @@ COMPUTING = {"generate", "annotate", "annotate_as_base", "advantages", "learn", 
 def measure(name, command, folder):
     """Runs a trainer that prints a line starting "step N/" after each step."""
     began, ends = time.perf_counter(), []
-    with (
-        tempfile.TemporaryFile("w+") as readings,
-        subprocess.Popen(MEMORY.split(), stdout=readings) as watcher,
-        subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as trainer,
-    ):
-        try:
+    with tempfile.TemporaryFile("w+") as readings:
+        with contextlib.ExitStack() as stack:
+            trainer = stack.enter_context(subprocess.Popen(command, stdout=PIPE, text=True))
             for line in trainer.stdout:
                 if re.match(r"step +[1-9]\d*/", line):
                     ends.append(time.perf_counter())
+                    if len(ends) == 1:
+                        watcher = subprocess.Popen(MEMORY.split(), stdout=readings)
+                        stack.callback(watcher.wait)
+                        stack.callback(watcher.terminate)
                 print(line[:200].rstrip(), file=sys.stderr, flush=True)
-        finally:
-            watcher.terminate()
+        if trainer.returncode:
+            return {"name": name, "failed": trainer.returncode}
         readings.seek(0)
         peak = max(map(int, readings.read().split())) / 1024
-    if trainer.returncode:
-        return {"name": name, "failed": trainer.returncode}
     rows = read(folder / "metrics.jsonl")
     seconds = [later - earlier for earlier, later in itertools.pairwise(ends)]
     tokens = rows[-1]["tokens/total"] - rows[0]["tokens/total"]
@@ -94,6 +95,8 @@ def main():
     )
     parser.add_argument("--trl-steps", type=int, default=4)
     given = parser.parse_intermixed_args()
+    if min(given.steps, given.trl_steps) < 2:
+        parser.error("the first step is not timed, so two or more are needed")
     model = given.out / f"model-{given.shape}"
     if not model.exists():
         make = [HERE / "make_model.py", given.shape, given.tokenizer, model]

@@ -48,7 +48,7 @@ def main(model, data, steps, out, setting):
         use_liger_kernel="liger" in options,
         use_vllm=True,
         vllm_mode="colocate",
-        vllm_gpu_memory_utilization=0.2,
+        vllm_gpu_memory_utilization=0.15,
         vllm_max_model_length=1536,
         logging_steps=1,
         save_strategy="no",

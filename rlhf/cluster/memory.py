@@ -14,10 +14,13 @@ PROCESS = 1.2 * GIB
 """A CUDA context with its libraries' workspaces."""
 ENGINE = 1.5 * GIB
 """An engine's activations, sampler and CUDA graphs."""
+FRAGMENTED = 1.15
+"""Micro-batches differ in size, so torch holds more memory than their activations fill."""
 HEAD_CHUNK = 2**27
 """Logits computed at once on a GPU."""
 REDUCE_BUCKET = 10**8
 """Gradient elements that DeepSpeed reduces at once."""
+MICRO_BATCHES = (16384, 12288, 10240, 8192, 7168, 6144, 4096)
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ def choose(
         (tokens, recompute, asleep)
         for asleep in ([False, True] if may_sleep and layout.beside_rollout() else [sleep])
         for recompute in _unless_set(actor.gradient_checkpointing, False, True)
-        for tokens in _unless_set(actor.micro_batch_tokens, 16384, 12288, 10240, 8192, 6144, 4096)
+        for tokens in _unless_set(actor.micro_batch_tokens, *MICRO_BATCHES)
     ]
     for option in options:
         if (memory := estimate.fit(*option)) and estimate.peak(memory) <= estimate.usable:
@@ -135,7 +138,7 @@ class _Estimate:
         head = 0 if role in ("critic", "reward") else (6 if self.compiled else 14) * HEAD_CHUNK
         if role in ("reference", "reward"):
             return PROCESS + self.frozen(role) + max(layer, head)
-        kept = tokens * width * shape.hidden if recompute else layer
+        kept = tokens * width * shape.hidden if recompute else FRAGMENTED * layer
         gradients = (4 + 2 * width) * shape.vocabulary * shape.hidden
         buckets = 2 * self.config.sync.bucket_mib * 2**20 * (role == "actor")
         buckets = min(buckets, width * shape.parameters)

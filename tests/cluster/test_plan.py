@@ -47,14 +47,14 @@ def test_shared_gpus_take_turns_and_sleep_only_if_they_must():
     assert tight.memory.sleep
 
 
-@pytest.mark.parametrize(("tokens", "actor_gib", "gpu_gib"), [(4096, 40, 68), (10240, 56.3, 79)])
+@pytest.mark.parametrize(("tokens", "actor_gib", "gpu_gib"), [(4096, 40, 68), (8192, 56.9, 79.1)])
 def test_the_estimate_covers_what_an_h100_measured(tokens, actor_gib, gpu_gib):
     workload = "data.max_prompt_tokens=512 rollout.max_new_tokens=1024 placement.sleep=false"
     settings = f"{workload} actor.gradient_checkpointing=false actor.micro_batch_tokens={tokens}"
     memory = plan("1x1x79", settings).memory
     assert actor_gib < memory.role_bytes["actor"] / GIB < 1.1 * actor_gib
     assert memory.bundle_bytes[0] / GIB == pytest.approx(gpu_gib, rel=0.05)
-    assert plan("1x1x79", workload).memory.micro_batch_tokens == 8192
+    assert plan("1x1x79", workload).memory.micro_batch_tokens == 7168
 
 
 def test_split_gives_each_side_a_half():

@@ -1,11 +1,14 @@
 """vLLM's async engine."""
 
+import shutil
+from collections import Counter
 from typing import Any
 
 from vllm import AsyncEngineArgs, SamplingParams
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 
+from rlhf.cluster.nodes import GIB
 from rlhf.rollout.engines import EngineSetup, Sampling
 from rlhf.samples import Reply
 from rlhf.sync.receiver import Receiver
@@ -77,15 +80,30 @@ class Engine:
         await self._llm.wake_up(["kv_cache"])
 
 
+def _executor(setup: EngineSetup) -> str:
+    """Neither asks Ray for GPUs. With `mp`, the scheduler and each rank get a process.
+
+    One rank gains from that too, if it has many replies, and cores and shared memory to spare.
+    """
+    if setup.config.rollout.tensor_parallel > 1:
+        return "mp"
+    if setup.plan.device != "cuda" or setup.concurrency < 128:
+        return "uni"
+    layout = setup.plan.layout
+    replicas = Counter(layout.nodes[bundles[0]] for bundles in layout.replicas)
+    cores = min(node.cpus // count for node, count in replicas.items())
+    shared = shutil.disk_usage("/dev/shm").free / max(replicas.values())
+    return "mp" if cores >= 6 and shared >= GIB else "uni"
+
+
 def _arguments(setup: EngineSetup) -> dict[str, Any]:
     config, plan = setup.config, setup.plan
-    size = config.rollout.tensor_parallel
     ours = {
         "model": setup.source.path,
         "trust_remote_code": setup.source.trust_remote_code,
         "dtype": {"bf16": "bfloat16", "fp32": "float32"}[plan.dtype],
-        "tensor_parallel_size": size,
-        "distributed_executor_backend": "mp" if size > 1 else "uni",  # Never asks Ray for GPUs.
+        "tensor_parallel_size": config.rollout.tensor_parallel,
+        "distributed_executor_backend": _executor(setup),
         "worker_extension_cls": f"{__name__}.Extension",
         "scheduler_cls": f"{__name__}_scheduler.create",
         "logprobs_mode": "processed_logprobs",

@@ -116,6 +116,7 @@ def _config(setup: Setup, trained: int) -> dict[str, Any]:
         "bf16": {"enabled": setup.dtype == torch.bfloat16, "check_grad_overflow": True},
         "data_types": {"grad_accum_dtype": "fp32"},
         "zero_optimization": zero,
+        "timers": {"throughput": {"enabled": False}},  # It waits for the GPU before every pass.
         "zero_force_ds_cpu_optimizer": False,  # That one needs a compiler on every node.
     }
     return OmegaConf.to_container(OmegaConf.merge(ours, actor.deepspeed))  # type: ignore[return-value]

@@ -4,6 +4,8 @@ ZeRO 2 reduces after every micro-batch, at several copies and much Python for ea
 one rank there is nothing to reduce, so DeepSpeed gets the whole sum once, just before its step.
 """
 
+import contextlib
+import functools
 from typing import Any
 
 import torch
@@ -16,13 +18,20 @@ class GradientSum:
         self._totals: list[Tensor] = []
 
     def add(self, loss: Tensor) -> None:
-        gradients = torch.autograd.grad(loss, self._parameters, allow_unused=True)
         if not self._totals:  # One block, which DeepSpeed's own buffer can reuse.
             sizes = [parameter.numel() for parameter in self._parameters]
             self._totals = list(loss.new_zeros(sum(sizes), dtype=torch.float32).split(sizes))
-        for total, gradient in zip(self._totals, gradients, strict=True):
-            if gradient is not None:
-                total.view_as(gradient).add_(gradient)
+        zero = self._parameters[0].new_zeros(())
+
+        def absorb(total: Tensor, gradient: Tensor) -> Tensor:
+            """What this returns is kept until the pass ends, so it takes no memory."""
+            total.view_as(gradient).add_(gradient)
+            return zero.expand_as(gradient)
+
+        with contextlib.ExitStack() as hooks:
+            for parameter, total in zip(self._parameters, self._totals, strict=True):
+                hooks.enter_context(parameter.register_hook(functools.partial(absorb, total)))
+            torch.autograd.grad(loss, self._parameters, allow_unused=True)
 
     def take(self) -> Tensor:
         """A loss whose gradient is the sum, rounded once to the parameters' type."""
