@@ -120,7 +120,9 @@ class Producer:
 
     def _submit(self, draws: list[int], steps_ahead: int) -> list[Job]:
         count = min(len(draws), MAX_JOBS * len(self.pool.replicas))
-        shares = (draws[first::count] for first in range(count))
+        shares = (
+            draws[len(draws) * n // count : len(draws) * (n + 1) // count] for n in range(count)
+        )
         return [self.pool.submit([self._order(d, steps_ahead) for d in share]) for share in shares]
 
     def _order(self, draw: int, steps_ahead: int) -> Order:

@@ -54,7 +54,8 @@ class Feeder:
     ) -> list[Call]:
         if not shares[0]:
             return []
-        each = [(share, *args) for share in shares for _ in range(self._copies)]
+        # Ray pickles a tuple in one go, but walks a list and wraps each sample.
+        each = [(tuple(share), *args) for share in shares for _ in range(self._copies)]
         return self.group.scatter(method, each, bulk)
 
 

@@ -5,6 +5,8 @@ Samples keep their order, so that neighbours from one group share the pass over 
 
 from rlhf.samples import Batch
 
+Share = tuple[Batch, ...]
+"""One rank's micro-batches, as it gets them."""
 Shares = list[list[Batch]]
 """For each rank, its micro-batches. All ranks have equally many; an empty one is a filler."""
 

@@ -18,6 +18,7 @@ from rlhf.sync.sender import Sender
 from rlhf.training import backends, lora, network
 from rlhf.training.backends.whole import Whole
 from rlhf.training.inputs import upload
+from rlhf.training.packing import Share
 from rlhf.training.worker import Worker
 
 TEXT_AND_IDS = ("prompt", "completion", "ids", "mask")
@@ -53,7 +54,7 @@ class Trained(Worker):
     ) -> objective.Sums:
         raise NotImplementedError
 
-    def learn(self, share: list[Batch], kl_coef: float, backward: bool) -> None:
+    def learn(self, share: Share, kl_coef: float, backward: bool) -> None:
         """Without `backward`, the samples count only towards the metrics."""
         for samples in share:
             payloads = fetch(samples)
@@ -69,7 +70,7 @@ class Trained(Worker):
     def step(self, lr: float, denominator: int) -> dict[str, float]:
         """Gives this rank's sums, and `grad_norm`."""
         if not self._has_gradient:  # Adam's momentum moves the weights all the same.
-            self.learn([[]], 0.0, True)
+            self.learn(([],), 0.0, True)
         norm = self.backend.step(lr, denominator)
         sums = {name: float(value) * self.leads for name, value in self._sums.items()}
         self._sums.clear()
@@ -137,9 +138,7 @@ class Actor(Trained, Sender):
     ) -> objective.Sums:
         return objective.actor_objective(self.algorithm, outputs[0], outputs[1], data, kl_coef)
 
-    def annotate_as_base(
-        self, share: list[Batch], field: str
-    ) -> tuple[None, dict[SampleId, Payload]]:
+    def annotate_as_base(self, share: Share, field: str) -> tuple[None, dict[SampleId, Payload]]:
         with lora.disabled(self.network.model):
             return self.annotate(share, field)
 

@@ -19,6 +19,7 @@ from rlhf.samples import Batch, Payload, SampleId
 from rlhf.training import inputs, self_check
 from rlhf.training.backends import Frozen, Setup
 from rlhf.training.network import Network
+from rlhf.training.packing import Share
 from rlhf.training.stash import Stash
 
 
@@ -84,7 +85,7 @@ class Worker:
         return self.backend(inputs.padded(rows, self.device))
 
     @torch.no_grad()
-    def annotate(self, share: list[Batch], field: str) -> tuple[None, dict[SampleId, Payload]]:
+    def annotate(self, share: Share, field: str) -> tuple[None, dict[SampleId, Payload]]:
         """Compute log-probs, or the critic's values, as a new part of the samples' payloads."""
         outputs = [self.forward(samples, fetch(samples))[0] for samples in share]
         samples = [sample for micro_batch in share for sample in micro_batch]
