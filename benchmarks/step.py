@@ -103,7 +103,7 @@ def main():
         subprocess.run([sys.executable, *make], check=True)
     folder = Path(tempfile.mkdtemp(prefix="rlhf-", dir=given.out))
     keys = {"recipe": HERE / "workload.yaml", "model.path": model, "data.train": given.data}
-    keys |= {"run.steps": given.steps, "run.dir": folder}
+    keys |= {"run.steps": given.steps, "run.dir": folder, "cluster.gpus": 1}
     overrides = [f"{key}={value}" for key, value in keys.items()] + given.overrides
     ours = measure("rlhf", [sys.executable, "-m", "rlhf.train", *overrides], folder)
     print(json.dumps(ours), flush=True)

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from rlhf import data
 from rlhf.algorithms.advantages import overlong_penalty
 from rlhf.config.schema import Config
@@ -33,6 +35,12 @@ class Harvest:
     kept: Batch = field(default_factory=list)
     filtered: list[Batch] = field(default_factory=list)
     skipped: int = 0
+
+
+def deal(draws: list[int], replicas: int) -> list[list[int]]:
+    """The draws of each job. The larger jobs come first, so that a rotation spreads them evenly."""
+    count = min(len(draws), MAX_JOBS * replicas)
+    return [share.tolist() for share in np.array_split(draws, count)]
 
 
 class Producer:
@@ -119,10 +127,7 @@ class Producer:
         return list(range(self.position.drawn - count, self.position.drawn))
 
     def _submit(self, draws: list[int], steps_ahead: int) -> list[Job]:
-        count = min(len(draws), MAX_JOBS * len(self.pool.replicas))
-        shares = (
-            draws[len(draws) * n // count : len(draws) * (n + 1) // count] for n in range(count)
-        )
+        shares = deal(draws, len(self.pool.replicas))
         return [self.pool.submit([self._order(d, steps_ahead) for d in share]) for share in shares]
 
     def _order(self, draw: int, steps_ahead: int) -> Order:

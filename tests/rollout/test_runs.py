@@ -9,9 +9,12 @@ import pytest
 import tiny
 import torch
 from harness import PLUGINS, QUESTIONS
+from hypothesis import given
+from hypothesis import strategies as st
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from rlhf import export
+from rlhf.rollout.producer import deal
 
 EPISODES = f"rollout.episode={PLUGINS}/episodes.py"
 
@@ -37,6 +40,14 @@ def test_async_dapo_loses_and_mixes_up_nothing(train):
     state = json.loads((result.folder / "checkpoints/step-6/state.json").read_text())
     assert state["position"] == {"drawn": 18 + filtered, "ahead": {}} and filtered
     assert [row["rollout/staleness_max"] for row in result.steps] == [0, 1, 2, 2, 2, 2]
+
+
+@given(st.integers(1, 3000), st.integers(1, 16))
+def test_replicas_get_even_shares_in_few_calls(prompts, replicas):
+    jobs = deal(list(range(prompts)), replicas)
+    assert [draw for job in jobs for draw in job] == list(range(prompts))
+    loads = [sum(map(len, jobs[first::replicas])) for first in range(replicas)]
+    assert max(loads) - min(loads) <= 1 and len(jobs) <= 64 * replicas
 
 
 def test_groups_that_share_a_call_are_those_of_single_calls(train, monkeypatch):

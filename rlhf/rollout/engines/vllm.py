@@ -84,10 +84,11 @@ def _executor(setup: EngineSetup) -> str:
     """Neither asks Ray for GPUs. With `mp`, the scheduler and each rank get a process.
 
     One rank gains from that too, if it has many replies, and cores and shared memory to spare.
+    A model so large that it must sleep is bound by the GPU.
     """
     if setup.config.rollout.tensor_parallel > 1:
         return "mp"
-    if setup.plan.device != "cuda" or setup.concurrency < 128:
+    if setup.plan.device != "cuda" or setup.concurrency < 128 or setup.plan.memory.sleep:
         return "uni"
     layout = setup.plan.layout
     replicas = Counter(layout.nodes[bundles[0]] for bundles in layout.replicas)
