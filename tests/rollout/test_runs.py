@@ -23,7 +23,8 @@ def row_of(sample):
     return QUESTIONS.index(sample["prompt"].split("user\n")[1].split("<|end|>")[0])
 
 
-def test_async_dapo_loses_and_mixes_up_nothing(train):
+def test_async_dapo_loses_and_mixes_up_nothing(train, monkeypatch):
+    monkeypatch.setattr("rlhf.rollout.producer.MAX_JOBS", 1)  # Two groups share a call.
     result = train(
         "algorithm=dapo",
         "rollout.max_staleness=2",
@@ -50,6 +51,7 @@ def test_replicas_get_even_shares_in_few_calls(prompts, replicas):
     assert max(loads) - min(loads) <= 1 and len(jobs) <= 64 * replicas
 
 
+@pytest.mark.long
 def test_groups_that_share_a_call_are_those_of_single_calls(train, monkeypatch):
     settings = "algorithm=dapo", f"reward.function={PLUGINS}/rewards.py:by_row", "run.steps=1"
     single = train(*settings, "data.prompts_per_step=5")
