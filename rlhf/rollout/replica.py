@@ -127,6 +127,10 @@ class Replica:
                 raise RunError(f"weight sync, engine rank {rank}: {result['error']}")
         return [result["value"] for result in results]
 
+    async def use_loaded_weights(self) -> None:
+        """Generate from the weights that the engine read from disk, in a run with no trainer."""
+        self.version = 0
+
     async def remember_disk(self) -> None:
         self._from_disk = await self.on_ranks("digests")
 
