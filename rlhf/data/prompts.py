@@ -64,6 +64,7 @@ class Prompts:
 @dataclass
 class Data:
     train: Prompts
+    """Empty when only `data.val` is given."""
     val: Prompts | None
     notes: list[str]
     """Lines for the user: the columns chosen, and rows dropped, cut or without an answer."""
@@ -89,7 +90,10 @@ def load(
     if config.holdout and config.val is not None:
         raise InputError("data.holdout takes the place of data.val. Set only one of them")
     found = _Findings(check_answer)
-    train = _load(config.train, "data.train", config, renderer, found)
+    if config.train is None and config.val is not None:
+        train = Prompts([], np.empty(0, int))
+    else:
+        train = _load(config.train, "data.train", config, renderer, found)
     val = None if config.val is None else _load(config.val, "data.val", config, renderer, found)
     if share := config.holdout:
         count = max(1, round(share * len(train))) if share < 1 else int(share)

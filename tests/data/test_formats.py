@@ -240,3 +240,13 @@ def test_an_answer_that_the_reward_cannot_use_is_refused_in_any_row(tmp_path):
     check = rewards.answer_check(RewardConfig(function=["gsm8k", "mine.py:other"]))
     with pytest.raises(InputError, match="line 3: the answer must be one number"):
         data.load(config, data.Renderer(TOKENIZER, config), 0, check)
+
+
+def test_evaluation_rows_load_without_training_rows(tmp_path):
+    rows = [{"prompt": "a", "answer": "1"}, {"prompt": "b"}]
+    config = DataConfig(val=str(save(tmp_path / "test.jsonl", rows)))
+    loaded = data.load(config, data.Renderer(TOKENIZER, config), seed=0)
+    assert (list(loaded.train), [p.content for p in loaded.val]) == ([], ["a", "b"])
+    assert loaded.train.fingerprint != loaded.val.fingerprint
+    assert loaded.unanswered.content == "b"
+    assert loaded.notes[0] == "data.val: prompts from prompt, answers from answer"
