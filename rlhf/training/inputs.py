@@ -1,6 +1,7 @@
 """Turns the payloads of a micro-batch into a model's input tensors."""
 
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,8 @@ import torch
 from torch import Tensor
 
 from rlhf.training.attention import Segments
+from rlhf.training.attention.blocks import table_of
+from rlhf.training.transfer import upload
 
 
 @dataclass
@@ -36,46 +39,28 @@ class Inputs:
 
 def packed(rows: list[Row], device: torch.device, group: Any = None) -> Inputs:
     """Neighbours with equal prompts share all of the prompt but its last token."""
-    ids, positions, keys, predictors = [], [], [], []
-    prefix, prefix_keys, size = None, np.arange(0), 0
-
-    def add(tokens: np.ndarray, visible: np.ndarray) -> np.ndarray:
-        nonlocal size
-        own = np.arange(size, size + len(tokens))
-        if len(tokens):
-            ids.append(tokens)
-            positions.append(len(visible) + np.arange(len(tokens)))
-            keys.append(np.concatenate([visible, own]))
-        size += len(tokens)
-        return own
-
-    for row in rows:
-        split = row.prompt_length - 1
-        if prefix is None or not np.array_equal(prefix, row.ids[:split]):
-            prefix = row.ids[:split]
-            prefix_keys = add(prefix, np.arange(0))
-        predictors.append(add(row.ids[split:-1], prefix_keys)[row.mask[split + 1 :]])
-    if group is not None:
-        add(np.zeros(-size % group.size(), np.int32), np.arange(0))
-    query_sizes, key_sizes = list(map(len, ids)), list(map(len, keys))
-    starts = (
-        upload(np.cumsum([0, *sizes], dtype=np.int32), device) for sizes in (query_sizes, key_sizes)
-    )
-    segments = Segments(
-        _flat(keys, device),
-        next(starts),
-        next(starts),
-        query_sizes,
-        key_sizes,
-        max(key_sizes),
-        group,
-    )
+    prefixes = [row.ids[: row.prompt_length - 1] for row in rows]
+    runs = [list(run) for _, run in groupby(range(len(rows)), lambda i: prefixes[i].tobytes())]
+    shared = [run for run in runs if len(run) > 1 and len(prefixes[run[0]])]
+    prompt_of = {i: number for number, run in enumerate(shared) for i in run}
+    order = [*prompt_of, *(i for i in range(len(rows)) if i not in prompt_of)]
+    skipped = [len(prefixes[i]) if i in prompt_of else 0 for i in range(len(rows))]
+    # Each segment's tokens, the position of its first, and its prompt.
+    segments = [(prefixes[run[0]], 0, -1) for run in shared]
+    predictors, size = {}, sum(len(tokens) for tokens, *_ in segments)
+    for i in order:
+        segments.append((rows[i].ids[skipped[i] : -1], skipped[i], prompt_of.get(i, -1)))
+        predictors[i] = size + np.flatnonzero(rows[i].mask[skipped[i] + 1 :])
+        size += len(segments[-1][0])
+    if group is not None and size % group.size():
+        segments.append((np.zeros(-size % group.size(), np.int32), 0, -1))
+    table = table_of([len(tokens) for tokens, *_ in segments], [p for *_, p in segments])
     return Inputs(
-        _flat(ids, device)[None],
-        _flat(positions, device)[None],
-        _flat(predictors, device),
+        _flat([tokens for tokens, *_ in segments], device)[None],
+        _flat([first + np.arange(len(tokens)) for tokens, first, _ in segments], device)[None],
+        _flat([predictors[i] for i in range(len(rows))], device),
         _flat([row.ids[row.mask] for row in rows], device),
-        segments,
+        Segments(table, group),
     )
 
 
@@ -89,12 +74,6 @@ def padded(rows: list[Row], device: torch.device) -> Inputs:
         _flat([i * width + np.flatnonzero(row.mask) - 1 for i, row in enumerate(rows)], device),
         _flat([row.ids[row.mask] for row in rows], device),
     )
-
-
-def upload(array: np.ndarray, device: torch.device) -> Tensor:
-    """A plain copy would wait for the GPU to end the last pass, and then leave it idle."""
-    tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 def _flat(arrays: list[np.ndarray], device: torch.device) -> Tensor:

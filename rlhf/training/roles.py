@@ -17,8 +17,8 @@ from rlhf.samples import Batch, Payload, SampleId
 from rlhf.sync.sender import Sender
 from rlhf.training import backends, lora, network
 from rlhf.training.backends.whole import Whole
-from rlhf.training.inputs import upload
 from rlhf.training.packing import Share
+from rlhf.training.transfer import upload
 from rlhf.training.worker import Worker
 
 TEXT_AND_IDS = ("prompt", "completion", "ids", "mask")

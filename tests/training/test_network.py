@@ -1,5 +1,6 @@
 """Packed passes and the chunked head, against each model's own forward pass."""
 
+import os
 import subprocess
 import sys
 
@@ -89,5 +90,6 @@ before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 sum(head(hidden, targets)).sum().backward()
 print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024)
 """
-    grown = int(subprocess.check_output([sys.executable, "-c", script]).split()[-1])
+    freeing = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}  # Or malloc keeps freed chunks.
+    grown = int(subprocess.check_output([sys.executable, "-c", script], env=freeing).split()[-1])
     assert grown < 4000 * 50_000 * 4 / 2

@@ -1,0 +1,11 @@
+"""Copies arrays from the host to the device."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    """Copy without waiting. A plain copy would wait for the last pass, then leave the GPU idle."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

@@ -1,0 +1,55 @@
+"""Packed attention, against torch's own on each whole sample."""
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from plain_attention import attention_errors
+
+from rlhf.training import inputs
+from rlhf.training.attention import blocks, kernels
+from rlhf.training.network import Policy
+
+CPU = torch.device("cpu")
+groups = st.lists(
+    st.tuples(st.integers(1, 20), st.lists(st.integers(1, 12), min_size=1, max_size=4)),
+    min_size=1,
+    max_size=4,
+)
+
+
+@given(groups, st.none() | st.integers(1, 30))
+def test_outputs_and_gradients_are_those_of_whole_samples(groups, window):
+    with pytest.MonkeyPatch.context() as patch:  # So that small cases have several blocks.
+        patch.setattr(kernels, "ROWS", 7)
+        patch.setattr(blocks, "LEAST_COST", 300)
+        assert max(attention_errors(groups, window, CPU, torch.float32)) < 1e-5
+
+
+def kept_bytes(network, replies):
+    prompt, storages = np.arange(600) % 300, {}
+    ids = [np.r_[prompt, n, n] for n in range(replies)]
+    batch = inputs.packed([inputs.Row(x, np.arange(602) >= 600, 600) for x in ids], CPU)
+
+    def note(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        network(batch)
+    return sum(storages.values()) / batch.ids.numel()
+
+
+@pytest.mark.parametrize("changes", [{}, {"kind": "mistral", "sliding_window": 400}])
+def test_a_long_prompt_is_held_once_however_many_replies_it_has(changes):
+    network = Policy(tiny.model(**changes), 1.0)
+    network.use_packing(True)
+    assert kept_bytes(network, 32) < 1.05 * kept_bytes(network, 1)
+
+
+def test_a_window_copies_keys_for_one_call_of_bounded_size():
+    table = blocks.table_of([8000, *[2] * 500], [-1, *[0] * 500])
+    causal, prompts = blocks.blocks_of(table, 4096, CPU)
+    assert not prompts and max(len(block.keys) for block in causal) < 3 * 9000
