@@ -1,4 +1,5 @@
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -136,6 +137,16 @@ def test_a_dry_run_plans_for_a_cluster_that_is_not_there(small, capsys):
     text = capsys.readouterr().out
     assert re.search(r"node1 +7 +gpu +[\d.]+ +rollout 3 \(nccl\)", text)
     assert "<|start|>user\nHi<|end|>" in text
+
+
+def test_a_folder_with_only_a_config_is_enough_to_plan(small, tiny_model, tmp_path, capsys):
+    shutil.copy(f"{tiny_model}/config.json", tmp_path)
+    settings = [*small, f"model.path={tmp_path}", "algorithm=ppo"]
+    assert main([*settings, "run.dry=true", "cluster.describe=1x2x80"]) == 0
+    text = capsys.readouterr().out
+    assert "critic 1" in text and text.count("holds no weights") == 1
+    assert "data and prompts were not checked" in text
+    assert main(settings) == 2 and "no .safetensors weights" in capsys.readouterr().err
 
 
 def test_secrets_are_hidden_and_stay_out_of_the_runtime_env(monkeypatch):

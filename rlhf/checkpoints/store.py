@@ -34,8 +34,7 @@ class Damaged(ValueError):
     pass
 
 
-def read(folder: str) -> Checkpoint:
-    """Checks every byte."""
+def _read_state(folder: str) -> dict[str, Any]:
     try:
         with fsspec.open(f"{folder}/{STATE}") as file:
             state = json.load(file)
@@ -46,6 +45,12 @@ def read(folder: str) -> Checkpoint:
         raise InputError(f"{folder} has format {version}, and this rlhf reads {FORMAT}: upgrade it")
     if state.pop("crc32", None) != _crc(state):
         raise Damaged(f"its {STATE} has changed")
+    return state
+
+
+def read(folder: str) -> Checkpoint:
+    """Checks every byte."""
+    state = _read_state(folder)
     try:
         with ThreadPoolExecutor(8) as pool:
             sums = list(pool.map(shards.crc, [f"{folder}/{name}" for name in state["files"]]))
@@ -90,6 +95,13 @@ class Store:
                 f"Every checkpoint in {self.url} is damaged. Restore one, or use another run.dir"
             )
         return None
+
+    def identity(self) -> dict[str, Any]:
+        """What the newest checkpoint says that a resume must not change. Reads no weights."""
+        for step in reversed(self.published()):
+            with contextlib.suppress(Damaged):
+                return _read_state(self.folder(step))["identity"]
+        return {}
 
     def begin(self, step: int) -> str:
         self.discard(step)

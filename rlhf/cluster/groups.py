@@ -76,7 +76,11 @@ class WorkerGroup:
 
     def create(self, path: str, *args: Any) -> list[Call]:
         """Build the worker `module:Class` on every rank, from its seat and `args`."""
-        self._recipe = path, *args
+        return self.create_each(path, [args] * len(self))
+
+    def create_each(self, path: str, args: Sequence[tuple]) -> list[Call]:
+        """Like `create`, with arguments for each rank."""
+        self._recipes = [(path, *own) for own in args]
         return [self._create(rank) for rank in range(len(self))]
 
     def replace(self, rank: int) -> Call:
@@ -117,7 +121,7 @@ class WorkerGroup:
     def _create(self, rank: int) -> Call:
         handle, seat, calls = self.handles[rank], self.seats[rank], self.site.calls
         self.site.pids[str(seat)] = calls.watch(handle.prepare.remote(), seat, "start-up")
-        return calls.watch(handle.create.remote(*self._recipe), seat, "start-up")
+        return calls.watch(handle.create.remote(*self._recipes[rank]), seat, "start-up")
 
     def _spawn(self, seat: Seat) -> Any:
         if self.role == "rollout":

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import yaml
 
-from rlhf.checkpoints.store import Checkpoint, Store
+from rlhf.checkpoints.store import Checkpoint
 from rlhf.cluster import connect, environment, nodes, plan_view, survey
 from rlhf.cluster.calls import WorkerError
 from rlhf.cluster.plan import Plan, make_plan
@@ -28,18 +28,19 @@ def say(text: str) -> None:
 
 
 def launch(config: Config) -> None:
-    task = preflight.check(config, say)
-    if config.cluster.describe is not None:
-        plan = make_plan(config, nodes.described(config.cluster.describe), task.shapes)
-        say(f"{plan_view.as_text(plan)}\n{task.preview}")
-        return
+    models = preflight.describe_models(config, say, {})
+    if config.run.dry:
+        return _dry_run(config, models)
+    task = preflight.check(config, models, say)
     with connect.connected(config.cluster.address):
-        if config.run.dry:
-            say(f"{plan_view.as_text(_plan(config, task))}\n{task.preview}")
-            return
-        plan = _plan(config, task)
+        folder = folders.locate(config, say)
+        earlier = folders.earlier_identity(config, folder) if models.snapshots else {}
+        if preflight.has_other_commits(models, earlier):
+            say("The hub has newer files than this run began with. It keeps to its own")
+            task = preflight.check(config, preflight.describe_models(config, say, earlier), say)
+        plan = _plan(config, task.models)
         preflight.check_engine(config, plan)
-        with folders.claimed(config, task.identity, say) as folder, StopSignal(say) as stop:
+        with folders.claimed(config, folder, task.identity, say), StopSignal(say) as stop:
             restarts = _Restarts(config.run.max_restarts)
             while True:
                 try:
@@ -47,14 +48,27 @@ def launch(config: Config) -> None:
                 except WorkerError as error:
                     restarts.spend(error, "Restarting from the last checkpoint", say)
                 try:
-                    plan = _plan(config, task)
+                    plan = _plan(config, task.models)
                 except InputError as error:  # The config was fine: the cluster has shrunk.
                     raise RunError(f"The run cannot restart: {error}") from error
 
 
-def _plan(config: Config, task: preflight.Task) -> Plan:
+def _dry_run(config: Config, models: preflight.Models) -> None:
+    if bare := models.without_tokenizer():
+        preview = f"{bare.key}={bare.path} has no tokenizer, so data and prompts were not checked"
+    else:
+        preview = preflight.check(config, models, say).preview
+    if config.cluster.describe is not None:
+        plan = make_plan(config, nodes.described(config.cluster.describe), models.shapes)
+    else:
+        with connect.connected(config.cluster.address):
+            plan = _plan(config, models)
+    say(f"{plan_view.as_text(plan)}\n{preview}")
+
+
+def _plan(config: Config, models: preflight.Models) -> Plan:
     return survey.when_ready(
-        lambda found: make_plan(config, found, task.shapes), config.cluster.timeout_s, say
+        lambda found: make_plan(config, found, models.shapes), config.cluster.timeout_s, say
     )
 
 
@@ -78,7 +92,7 @@ def _attempt(
     stop: StopSignal,
     restarts: _Restarts,
 ) -> None:
-    store = Store(config.run.checkpoint_dir or str(folder / "checkpoints"))
+    store = folders.store_of(config, folder)
     resumed = folders.resume_point(config, folder, store, task.identity, say)
     folders.check_visible(plan, folder, store, task.worker_files)
     with contextlib.ExitStack() as cleanup:

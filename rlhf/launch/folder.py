@@ -23,9 +23,8 @@ IDENTITY = "identity.json"
 OUTPUTS = ("config.yaml", "plan.json", "metrics.jsonl", "samples", "model", "report.html")
 
 
-@contextlib.contextmanager
-def claimed(config: Config, identity: dict[str, Any], say: Callable[[str], None]) -> Iterator[Path]:
-    """Make the folder, and lock it until the run ends or its process dies."""
+def locate(config: Config, say: Callable[[str], None]) -> Path:
+    """Find the run's folder, and make `run.dir` and `run.checkpoint_dir` absolute."""
     run = config.run
     unique = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
     if not is_local(run.dir or ""):
@@ -34,6 +33,36 @@ def claimed(config: Config, identity: dict[str, Any], say: Callable[[str], None]
     run.dir = str(folder)
     if run.checkpoint_dir and is_local(run.checkpoint_dir):
         run.checkpoint_dir = str(_lasting("run.checkpoint_dir", run.checkpoint_dir, say))
+    return folder
+
+
+def store_of(config: Config, folder: Path) -> Store:
+    return Store(config.run.checkpoint_dir or str(folder / "checkpoints"))
+
+
+def earlier_identity(config: Config, folder: Path) -> dict[str, Any]:
+    """That of the run which a start here would go on with. Empty if there is none."""
+    recorded = _read_identity(folder) if _has_records(folder) else {}
+    return recorded | store_of(config, folder).identity()
+
+
+def _read_identity(folder: Path) -> dict[str, Any]:
+    path = folder / IDENTITY
+    with contextlib.suppress(ValueError):
+        if isinstance(identity := json.loads(path.read_bytes() if path.exists() else "{}"), dict):
+            return identity
+    raise InputError(
+        f"{path} is empty or damaged. Restore it, or write {{}} into it: a resume is then "
+        "checked against its checkpoint alone"
+    )
+
+
+@contextlib.contextmanager
+def claimed(
+    config: Config, folder: Path, identity: dict[str, Any], say: Callable[[str], None]
+) -> Iterator[None]:
+    """Make the folder, and lock it until the run ends or its process dies."""
+    run = config.run
     record = folder / IDENTITY
     if not record.exists() and (found := [name for name in OUTPUTS if (folder / name).exists()]):
         raise InputError(
@@ -45,11 +74,11 @@ def claimed(config: Config, identity: dict[str, Any], say: Callable[[str], None]
         if run.checkpoint_dir and is_local(run.checkpoint_dir) and run.checkpoint_dir != run.dir:
             locks.enter_context(_locked("run.checkpoint_dir", Path(run.checkpoint_dir)))
         if record.exists() and _has_records(folder):
-            _refuse_changes(json.loads(record.read_text()), identity, f"run.dir={folder}")
+            _refuse_changes(_read_identity(folder), identity, f"run.dir={folder}")
         else:
             record.write_text(json.dumps(identity, indent=1))
         say(f"Run folder: {folder}")
-        yield folder
+        yield
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ import inspect
 import math
 import sys
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from rlhf.algorithms.algorithm import Algorithm
 from rlhf.cluster.plan import Plan
 from rlhf.config.schema import Config
 from rlhf.errors import InputError
+from rlhf.launch import hub
 from rlhf.models import Shape, Source
 from rlhf.plugins import load_function, require
 from rlhf.reporting import check_loggers
@@ -26,13 +27,29 @@ KINDS = {"actor": "policy", "reference": "policy", "critic": "body", "reward": "
 
 
 @dataclass
+class Models:
+    """The run's models by role, as far as their configs describe them. That is enough to plan."""
+
+    sources: dict[str, Source]
+    snapshots: dict[str, hub.Snapshot]
+    """For the roles whose model is on the hub. Their sources hold no weights yet."""
+    shapes: dict[str, Shape]
+
+    def without_tokenizer(self) -> Source | None:
+        files = "tokenizer*", "vocab*", "*.model", "*.tiktoken"
+        for source in self.sources.values():
+            if not any(next(Path(source.path).glob(pattern), None) for pattern in files):
+                return source
+        return None
+
+
+@dataclass
 class Task:
     """The checked inputs of a run."""
 
     algorithm: Algorithm
     loop: Callable[..., None]
-    sources: dict[str, Source]
-    shapes: dict[str, Shape]
+    models: Models
     data: data.Data
     preview: str
     identity: dict[str, Any]
@@ -41,8 +58,32 @@ class Task:
     """Local paths that workers will open."""
 
 
-def check(config: Config, say: Callable[[str], None]) -> Task:
-    algorithm = Algorithm(config.algorithm)
+def describe_models(config: Config, say: Callable[[str], None], earlier: dict[str, Any]) -> Models:
+    """`earlier` is the identity of the run to resume, if any. Hub models keep its commits."""
+    sources, snapshots = _sources(config), {}
+    for source in dict.fromkeys(sources.values()):
+        if hub.is_name(source.path):
+            commit = earlier.get(_commit_key(source.path))
+            snapshot = hub.Snapshot.resolve(source.key, source.path, commit)
+            roles = [role for role in sources if sources[role] == source]
+            snapshots |= dict.fromkeys(roles, snapshot)
+            sources |= dict.fromkeys(roles, replace(source, path=snapshot.description()))
+        elif config.run.dry and Path(source.path).is_dir() and not hub.has_weights(source.path):
+            say(f"{source.key}={source.path} holds no weights: enough to plan, but not to run")
+        else:
+            source.check_weights()
+    shapes = {role: source.shape(KINDS[role]) for role, source in sources.items()}
+    _fit_context(config, shapes, say)
+    return Models(sources, snapshots, shapes)
+
+
+def has_other_commits(models: Models, earlier: dict[str, Any]) -> bool:
+    """A run from before commits were recorded knows its models by name alone."""
+    snapshots = models.snapshots.values()
+    return any(earlier.get(_commit_key(s.name), s.commit) != s.commit for s in snapshots)
+
+
+def check(config: Config, models: Models, say: Callable[[str], None]) -> Task:
     loop = _load_loop(config.run.loop)
     check_loggers(config.run.loggers)
     if config.model.lora_rank:
@@ -50,11 +91,8 @@ def check(config: Config, say: Callable[[str], None]) -> Task:
     episode, schemas = choose_episode(config.rollout)
     if config.rollout.episode and not inspect.iscoroutinefunction(episode):
         raise InputError(f"rollout.episode={config.rollout.episode} must be an async function")
-    sources = _sources(config, algorithm)
-    tokenizer = sources["actor"].tokenizer()
-    shapes = {role: source.shape(KINDS[role]) for role, source in sources.items()}
-    _check_models(sources, tokenizer)
-    _fit_context(config, shapes, say)
+    tokenizer = models.sources["actor"].tokenizer()
+    _check_models(models.sources, tokenizer)
     renderer = data.Renderer(tokenizer, config.data, schemas)
     if schemas:
         tools.observation(tokenizer, [""], -1)
@@ -72,10 +110,9 @@ def check(config: Config, say: Callable[[str], None]) -> Task:
         if prompt is not None and config.reward.function is not None:
             rewards.check(config.reward, prompt, renderer.text(prompt.content))
     preview = f"The first prompt ({first.origin}), with the answer {first.answer!r}:\n{text}"
-    identity = _identity(config, sources, loaded) | {"data.chat_template": renderer.template}
-    return Task(
-        algorithm, loop, sources, shapes, loaded, preview, identity, _files(config, sources)
-    )
+    identity = _identity(config, models, loaded) | {"data.chat_template": renderer.template}
+    algorithm, files = Algorithm(config.algorithm), _files(config, models)
+    return Task(algorithm, loop, models, loaded, preview, identity, files)
 
 
 def check_engine(config: Config, plan: Plan) -> None:
@@ -94,9 +131,9 @@ def _load_loop(spec: str) -> Callable[..., None]:
     return loop
 
 
-def _sources(config: Config, algorithm: Algorithm) -> dict[str, Source]:
+def _sources(config: Config) -> dict[str, Source]:
     """With LoRA, the actor without its adapters is the reference."""
-    model = config.model
+    model, algorithm = config.model, Algorithm(config.algorithm)
     paths: dict[str, str | None] = {"actor": None}
     if algorithm.needs_critic:
         paths["critic"] = config.critic.path
@@ -115,7 +152,6 @@ def _sources(config: Config, algorithm: Algorithm) -> dict[str, Source]:
 
 def _check_models(sources: dict[str, Source], tokenizer: Any) -> None:
     for role, source in sources.items():
-        source.check_weights()
         reads_ids = role in ("critic", "reference") and source.key != "model.path"
         if reads_ids and source.tokenizer().get_vocab() != tokenizer.get_vocab():
             raise InputError(
@@ -140,10 +176,11 @@ def _fit_context(config: Config, shapes: dict[str, Shape], say: Callable[[str], 
     say(f"The model reads {context} tokens, so data.max_prompt_tokens is {context - new}")
 
 
-def _identity(config: Config, sources: dict[str, Source], loaded: data.Data) -> dict[str, Any]:
+def _identity(config: Config, models: Models, loaded: data.Data) -> dict[str, Any]:
     identity = {f"algorithm.{name}": value for name, value in asdict(config.algorithm).items()}
     for role, key in (("actor", "model"), ("critic", "critic"), ("reference", "reference")):
-        identity[f"{key}.path"] = _fingerprint(sources[role].path) if role in sources else None
+        identity[f"{key}.path"] = _fingerprint(models, role) if role in models.sources else None
+    identity |= {_commit_key(s.name): s.commit for s in models.snapshots.values()}
     shaping = "prompt_key answer_key system_prompt prompt_template raw chat_template_args shuffle"
     identity |= {f"data.{name}": getattr(config.data, name) for name in shaping.split()}
     return identity | {
@@ -154,11 +191,15 @@ def _identity(config: Config, sources: dict[str, Source], loaded: data.Data) -> 
     }
 
 
-def _fingerprint(path: str) -> str:
+def _commit_key(name: str) -> str:
+    return f"commit of {name}"
+
+
+def _fingerprint(models: Models, role: str) -> str:
     """A hub model is known by its name; a folder, which may move, by samples of its weights."""
-    if not Path(path).is_dir():
-        return path
-    digest = hashlib.sha256()
+    if role in models.snapshots:
+        return models.snapshots[role].name
+    digest, path = hashlib.sha256(), models.sources[role].path
     for file in sorted([*Path(path).glob("*.safetensors"), *Path(path).glob("*.bin")]):
         with file.open("rb") as weights:
             for part in range(16):
@@ -167,11 +208,11 @@ def _fingerprint(path: str) -> str:
     return f"weights {digest.hexdigest()[:16]}"
 
 
-def _files(config: Config, sources: dict[str, Source]) -> list[str]:
+def _files(config: Config, models: Models) -> list[str]:
     algorithm, rollout = config.algorithm, config.rollout
     specs = [algorithm.loss, algorithm.advantage, rollout.episode or "", *rollout.tools]
     files = [file for spec in specs if (file := spec.rpartition(":")[0]).endswith(".py")]
-    folders = [source.path for source in sources.values() if Path(source.path).is_dir()]
+    folders = [s.path for role, s in models.sources.items() if role not in models.snapshots]
     if (config.data.chat_template or "").endswith(".jinja"):
         files.append(str(config.data.chat_template))
     return [*files, *folders, *(rewards.files(config.reward) if config.reward.function else [])]

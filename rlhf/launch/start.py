@@ -1,20 +1,22 @@
 """Starts the worker groups on their bundles, and proves the weight sync."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rlhf.checkpoints.saver import Saver
 from rlhf.checkpoints.store import Store
 from rlhf.cluster import environment
-from rlhf.cluster.calls import Calls, WorkerError
+from rlhf.cluster.calls import Call, Calls, WorkerError
 from rlhf.cluster.groups import Site, WorkerGroup
 from rlhf.cluster.plan import Plan
 from rlhf.cluster.reservation import Reservation
 from rlhf.cluster.turns import Turns
 from rlhf.config.schema import Config
+from rlhf.launch import hub
 from rlhf.launch.preflight import Task
 from rlhf.launch.signals import StopSignal
+from rlhf.models import Source
 from rlhf.reporting import Reporter
 from rlhf.rollout.pool import Pool
 from rlhf.rollout.producer import Producer
@@ -45,11 +47,10 @@ class Context:
 
 def start(context: Context, on_death: Callable[[WorkerError], None]) -> Parts:
     config, task, plan, reporter = context.config, context.task, context.plan, context.reporter
-    reporter.activity("starting workers")
     groups = _groups(context)
     feeders = _load(context, groups)
     turns = Turns(plan, groups["rollout"], {role: f.group for role, f in feeders.items()})
-    syncer = Syncer(config, plan, task.shapes["actor"], groups["actor"], turns)
+    syncer = Syncer(config, plan, task.models.shapes["actor"], groups["actor"], turns)
     reporter.activity("proving the weight sync")
     syncer.connect()
     syncer.prove()
@@ -93,13 +94,37 @@ def _groups(context: Context) -> dict[str, WorkerGroup]:
     return {role: WorkerGroup(site, role, found) for role, found in bundles.items()}
 
 
+def _sources(context: Context, groups: dict[str, WorkerGroup]) -> dict[str, list[Source]]:
+    """The model of each rank, by role. One on the hub is first downloaded to the ranks' nodes."""
+    models, site = context.task.models, groups["rollout"].site
+    owners = {role: "actor" if role == "rollout" else role for role in groups}
+    found = {role: [models.sources[owner]] * len(groups[role]) for role, owner in owners.items()}
+    for snapshot in dict.fromkeys(models.snapshots.values()):
+        context.reporter.activity(f"downloading {snapshot.name}")
+        roles = [role for role, owner in owners.items() if models.snapshots.get(owner) == snapshot]
+        bundles = [seat.bundles[0] for role in roles for seat in groups[role].seats]
+        folders = hub.download(
+            snapshot, bundles, site.reservation, site.environment, context.stop.raise_if_received
+        )
+        for role in roles:
+            source = models.sources[owners[role]]
+            found[role] = [replace(source, path=folders[s.bundles[0]]) for s in groups[role].seats]
+    context.reporter.activity("starting workers")
+    return found
+
+
 def _load(context: Context, groups: dict[str, WorkerGroup]) -> dict[str, Feeder]:
     """Roles that fit together load at once. Otherwise the engines load, and sleep, first."""
-    config, plan, sources = context.config, context.plan, context.task.sources
+    config, plan, sources = context.config, context.plan, _sources(context, groups)
     rollout = groups["rollout"]
-    created = {r: groups[r].create(WORKERS[r], config, plan, s) for r, s in sources.items()}
+
+    def create(role: str, *more: object) -> list[Call]:
+        each = [(config, plan, source, *more) for source in sources[role]]
+        return groups[role].create_each(WORKERS[role], each)
+
+    created = {role: create(role) for role in context.task.models.sources}
     judges = groups["reward"].handles if "reward" in groups else []
-    engines = rollout.create(WORKERS["rollout"], config, plan, sources["actor"], judges)
+    engines = create("rollout", judges)
 
     def finish_engines() -> None:
         rollout.wait(engines)
@@ -109,7 +134,7 @@ def _load(context: Context, groups: dict[str, WorkerGroup]) -> dict[str, Feeder]
         finish_engines()
         rollout.wait(rollout.each("sleep"))
     started = {}
-    for role in [role for role in sources if role != "reward"]:
+    for role in [role for role in created if role != "reward"]:
         group = groups[role]
         (address,) = group.wait([group.on(0, "listen")])
         started[role] = group.each("start", address)

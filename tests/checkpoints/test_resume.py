@@ -197,7 +197,7 @@ def test_a_folder_of_the_users_is_not_overwritten(train, tmp_path):
 def test_a_start_that_recorded_nothing_may_be_corrected(cluster, tmp_path):
     config = compose([f"run.dir={tmp_path}"])
     for prompt in ("Wrong", "Right"):
-        with claimed(config, {"data.system_prompt": prompt}, print):
+        with claimed(config, tmp_path, {"data.system_prompt": prompt}, print):
             (tmp_path / "metrics.jsonl").touch()
     assert "Right" in (tmp_path / "identity.json").read_text()
 

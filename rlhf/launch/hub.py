@@ -1,0 +1,100 @@
+"""Turns a model's hub name into a folder of one commit, which each node downloads once."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import ray
+
+from rlhf.cluster.environment import Environment
+from rlhf.cluster.reservation import Reservation
+from rlhf.errors import InputError, RunError
+
+DESCRIPTION = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
+"""The config, the tokenizer and any remote code."""
+WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
+"""The first of these that a model has is downloaded."""
+
+
+def is_name(path: str) -> bool:
+    return not path.startswith((".", "/", "~")) and not os.path.exists(path)
+
+
+def has_weights(folder: str) -> bool:
+    return any(next(Path(folder).glob(pattern), None) for pattern in ("*.safetensors", "*.bin"))
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """One commit of a model on the hub."""
+
+    key: str
+    """The config key that names the model."""
+    name: str
+    commit: str
+
+    @classmethod
+    def resolve(cls, key: str, name: str, commit: str | None = None) -> "Snapshot":
+        """Without `commit`, the newest; or, if the hub is out of reach, the one in the cache."""
+        return cls(key, name, commit or Path(cls(key, name, "main").description()).name)
+
+    def description(self) -> str:
+        """A folder on this node with all but the weights."""
+        return self._download(DESCRIPTION, ["*/*.json", "*/*.txt"])
+
+    def whole(self) -> str:
+        """A folder on this node with the weights too."""
+        self.description()
+        for pattern in WEIGHTS:
+            if has_weights(folder := self._download([pattern], ["*/*", "consolidated*"])):
+                return folder
+        raise InputError(f"{self.key}={self.name}: found no .safetensors weights on the hub")
+
+    def _download(self, wanted: list[str], unwanted: list[str]) -> str:
+        import huggingface_hub  # It reads its variables at import, after a node has set them.
+
+        try:
+            return huggingface_hub.snapshot_download(
+                self.name, revision=self.commit, allow_patterns=wanted, ignore_patterns=unwanted
+            )
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"{self.key}={self.name}: there is no such folder, and the hub does not give it "
+                f"at {self.commit}: {str(error).strip().splitlines()[0]}"
+            ) from error
+
+
+def download(
+    snapshot: Snapshot,
+    bundles: list[int],
+    reservation: Reservation,
+    environment: Environment,
+    interrupt: Callable[[], None],
+) -> dict[int, str]:
+    """The model's folder for each bundle, since nodes' caches may lie in different places."""
+    nodes = reservation.layout.nodes
+    task = ray.remote(
+        num_cpus=0, max_calls=1, max_retries=0, runtime_env={"env_vars": environment.given}
+    )(_on_node)
+    calls = {
+        node: task.options(scheduling_strategy=reservation.strategy(bundle)).remote(
+            snapshot, environment.secrets
+        )
+        for node, bundle in {nodes[bundle]: bundle for bundle in bundles}.items()
+    }
+    folders = {}
+    for node, call in calls.items():
+        while not ray.wait([call], timeout=0.2)[0]:
+            interrupt()
+        try:
+            folders[node] = ray.get(call)
+        except ray.exceptions.RayError as error:
+            cause = getattr(error, "cause", error)
+            raise RunError(f"Node {node.address} cannot download a model. {cause}") from error
+    return {bundle: folders[nodes[bundle]] for bundle in bundles}
+
+
+def _on_node(snapshot: Snapshot, secrets: dict[str, str]) -> str:
+    os.environ.update(secrets)
+    return snapshot.whole()
