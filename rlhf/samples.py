@@ -41,7 +41,7 @@ class Reply:
     ids: list[int]
     logprobs: list[float]
     finish_reason: str
-    """`stop` (the stop token is the last of `ids`) or `length`."""
+    """`length`, or `stop`: the last of `ids` is a stop token, or completes a stop string."""
 
 
 @dataclass

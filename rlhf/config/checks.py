@@ -47,6 +47,12 @@ def _worker_faults(config: Config) -> Iterator[str]:
         yield "actor.deepspeed has no effect with actor.backend=fsdp: remove one of them"
     if actor.backend != "fsdp" and actor.shard_size is not None:
         yield "actor.shard_size needs actor.backend=fsdp; DeepSpeed shards over all ranks"
+    stops = rollout.stop if isinstance(rollout.stop, list) else [rollout.stop]
+    if rollout.stop is not None and not all(stop and isinstance(stop, str) for stop in stops):
+        yield (
+            f"rollout.stop={rollout.stop!r}: give strings that are not empty, each in quotes, as "
+            """in 'rollout.stop=["</answer>","42"]'"""
+        )
     if rollout.tools and rollout.episode:
         yield "rollout.tools and rollout.episode each define the episode: set only one"
     if config.placement.sleep and config.placement.overlap:

@@ -1,5 +1,6 @@
 """Every config key, with its default and help line. Null usually means "derive it"."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -125,6 +126,7 @@ class RolloutConfig:
     engine_args: dict[str, Any] = key({}, "Passed to the engine")
     samples_per_prompt: int = key(8, "The size of a group", at_least=1)
     max_new_tokens: int = key(512, "Tokens after the prompt, over all turns", at_least=1)
+    stop: Any = key([], r"A string that ends a reply, or a list of them. \n is a line break")
     temperature: float = key(1.0, "For sampling and for every log-prob", above=0)
     top_p: float = key(1.0, "Nucleus sampling", above=0, at_most=1)
     top_k: int = key(0, "0 turns it off", at_least=0)
@@ -133,6 +135,12 @@ class RolloutConfig:
     tools: list[str] = key([], "file.py:name of each function that the model may call")
     max_turns: int = key(4, "Replies in one episode with tools", at_least=1)
     tool_timeout_s: float = key(30.0, "The limit for one tool call", above=0)
+
+    @property
+    def stop_strings(self) -> list[str]:
+        r"""`stop` as a list. The command line keeps `\n` as two characters; `\\n` means those."""
+        strings = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        return [re.sub(r"\\(\\?n)", lambda m: "\n" if m[1] == "n" else m[1], s) for s in strings]
 
 
 @dataclass

@@ -38,7 +38,9 @@ class ToolEpisode:
             trajectory.add_reply(reply)
             if reply.finish_reason != "stop" or turn == self.config.max_turns:
                 break
-            if not (calls := find_calls(tokenizer.decode(reply.ids[:-1]))):
+            # The last token may close a call, with `rollout.stop`, or follow a bare one.
+            whole, before_end = tokenizer.decode(reply.ids), tokenizer.decode(reply.ids[:-1])
+            if not (calls := find_calls(whole) or find_calls(before_end)):
                 break
             results = await asyncio.gather(*map(self.run, calls))
             ids = observation(tokenizer, results, reply.ids[-1])
@@ -65,8 +67,8 @@ def find_calls(text: str) -> list[str]:
     return _CALL.findall(text) or ([bare[1]] if bare else [])
 
 
-def observation(tokenizer: Any, results: list[str], stop_token: int) -> list[int]:
-    """The tokens between a reply's stop token and the next reply.
+def observation(tokenizer: Any, results: list[str], last_token: int) -> list[int]:
+    """The tokens between one reply and the next. They end the turn, unless `last_token` did.
 
     Only the template's own text may hold special tokens; a tool's output stays text.
     """
@@ -77,7 +79,7 @@ def observation(tokenizer: Any, results: list[str], stop_token: int) -> list[int
     if len(rest) != len(results):
         raise InputError("rollout.tools: the model's chat template does not show tool messages")
     ids = tokenizer.encode(first, add_special_tokens=False)
-    ids = ids[1:] if ids[:1] == [stop_token] else ids
+    ids = ids[1:] if ids[:1] == [last_token] else ids
     for result, following in zip(results, rest, strict=True):
         ids += tokenizer.encode(result, add_special_tokens=False, split_special_tokens=True)
         ids += tokenizer.encode(following, add_special_tokens=False)

@@ -1,7 +1,9 @@
 """Loops that disturb a live run."""
 
+import ipaddress
 import json
 import os
+import re
 from pathlib import Path
 
 import psutil
@@ -9,12 +11,14 @@ import ray
 
 from rlhf.rollout.engines import Sampling
 from rlhf.rollout.replica import Order
+from rlhf.rollout.stop_strings import StopStrings
 
 ENGINE_PROCESSES = ("VLLM::EngineCor", "sglang::schedul")
 
 
 def kill_engine(run):
-    run.replicas.wait(run.replicas.each(_check_sampling))
+    for check in (_check_sampling, _check_stop_strings):
+        run.replicas.wait(run.replicas.each(check))
     for step in run.steps():
         if step == 2:
             run.replicas.wait(run.replicas.each(_kill_child))
@@ -24,6 +28,7 @@ def kill_engine(run):
 
 def interrupt_then_drop(run):
     """The first sync lands on requests in flight. One more after the last step lacks a tensor."""
+    run.replicas.wait(run.replicas.each(_check_listeners))
     for step in run.steps():
         _learn(run, step)
         if step == 1:
@@ -72,6 +77,31 @@ async def _check_sampling(replica):
     first, same_seed, other_seed = [await draw(1.0, 1.0, 0, s) for s in (2**63 - 1, 2**63 - 1, 1)]
     assert first == same_seed != other_seed
     assert await draw(0.0, 1.0, 0, 1) == await draw(1.0, 1.0, 1, 1) == await draw(1.0, 1e-4, 0, 1)
+
+
+async def _check_stop_strings(replica):
+    """A reply with a stop string is the start of the reply without, whatever its limit."""
+    engine, decode, sampling = replica.engine, replica.tokenizer.decode, Sampling(1.0, 1.0, 0)
+    configured, engine._stop_strings = engine._stop_strings, None
+    for seed in range(20):
+        free = await engine.generate([5, 6], 48, sampling, seed)
+        if found := re.search("[!-~]{2}", decode(free.ids[20:28])):
+            break
+    length = next(n for n in range(49) if found[0] in decode(free.ids[:n]))
+    engine._stop_strings = StopStrings(replica.tokenizer, [found[0]])
+    for limit, reason in ((150, "stop"), (length, "stop"), (length - 1, "length")):
+        reply, size = await engine.generate([5, 6], limit, sampling, seed), min(limit, length)
+        assert (reply.ids, reply.finish_reason) == (free.ids[:size], reason)
+        errors = [abs(a - b) for a, b in zip(reply.logprobs, free.logprobs[:size], strict=True)]
+        assert max(errors) < 1e-4
+        assert await engine.empty_cache(), "the request was left running"
+    engine._stop_strings = configured
+
+
+async def _check_listeners(replica):
+    sockets = [s for p in psutil.Process().children(recursive=True) for s in p.net_connections()]
+    hosts = {ipaddress.ip_address(s.laddr.ip) for s in sockets if s.status == psutil.CONN_LISTEN}
+    assert hosts and not [host for host in hosts if host.is_unspecified], hosts
 
 
 async def _kill_child(replica):

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 
 LOOPS = Path(__file__).parent / "loops.py"
 GAP = 1e-4
+STOPS = "rollout.stop=[a,e,i,o,u,y]", "rollout.max_new_tokens=40"
 each_engine = pytest.mark.parametrize(
     "engine", [pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("vllm", "sglang")]
 )
@@ -30,8 +31,10 @@ def errors(path, sample):
 
 @each_engine
 def test_deepspeed_trains_through_sleep_and_the_death_of_the_engine(train_on, engine):
-    result = train_on(engine, "placement.sleep=true", f"run.loop={LOOPS}:kill_engine")
+    result = train_on(engine, "placement.sleep=true", *STOPS, f"run.loop={LOOPS}:kill_engine")
     assert_on_policy(result)
+    samples = [sample for step in (1, 2, 3) for sample in result.samples(step)]
+    assert not any(set(sample["completion"][:-1]) & set("aeiouy") for sample in samples)
     assert "rollout replica 0" in result.output and result.output.count("Replacing it") == 1
 
 
@@ -64,7 +67,7 @@ def test_two_fsdp_ranks_sync_to_two_engine_ranks(train_on, engine, wordy_model):
 
 @pytest.mark.vllm
 def test_dapo_runs_a_step_ahead_on_two_ranks(train_on):
-    result = train_on("vllm", "algorithm=dapo", "rollout.max_staleness=1", ranks=2)
+    result = train_on("vllm", "algorithm=dapo", "rollout.max_staleness=1", *STOPS, ranks=2)
     assert [row["sync/version"] for row in result.steps] == [1, 2, 3]
     assert result.steps[0]["rollout/logprob_gap"] < GAP
     assert [row["rollout/staleness_max"] for row in result.steps] == [0, 1, 1]

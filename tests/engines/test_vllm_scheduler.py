@@ -96,7 +96,7 @@ def create(config, blocks, window=None):
     return scheduler
 
 
-def request(name, prompt, limit):
+def request(name, prompt, limit, interval=None):
     from vllm import SamplingParams
     from vllm.utils.hashing import sha256
     from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
@@ -104,6 +104,7 @@ def request(name, prompt, limit):
 
     init_none_hash(sha256)
     sampling = SamplingParams(max_tokens=limit, ignore_eos=True, stop_token_ids=[STOP], logprobs=0)
+    sampling.stream_interval = interval
     return Request(
         name, prompt, sampling, None, block_hasher=get_request_block_hasher(BLOCK, sha256)
     )
@@ -113,12 +114,16 @@ def request(name, prompt, limit):
 @pytest.mark.parametrize("blocks", [40, 400], ids=["preempting", "roomy"])
 @pytest.mark.parametrize("depth", [1, 2], ids=["in-step", "async"])
 def test_replies_are_those_of_a_plain_loop(config, seed, blocks, depth):
+    from vllm.v1.request import RequestStatus
+
     rng, scheduler, runner = random.Random(seed), create(config, blocks), Runner()
     prompts = [[rng.randrange(1, 120) for _ in range(rng.randrange(1, 90))] for _ in range(4)]
     orders = {}
     for name in map(str, range(24)):
         prompt = rng.choice(prompts)
         orders[name] = prompt, rng.choice([1, 2, 3, 64, 65, 130, LONGEST - len(prompt)])
+    streamed = set(rng.sample(list(orders), 6))
+    cut = {name: rng.randrange(1, 40) for name in sorted(streamed)}  # As by a stop string.
     unsent, flying, replies, messages = list(orders), deque(), defaultdict(list), 0
 
     def land():
@@ -128,11 +133,16 @@ def test_replies_are_those_of_a_plain_loop(config, seed, blocks, depth):
                 logprobs = output.new_logprobs.logprobs[:, 0].tolist()
                 replies[output.request_id] += zip(output.new_token_ids, logprobs, strict=True)
                 messages += 1
+                if (name := output.request_id) in streamed:
+                    assert len(logprobs) <= 16
+                    if len(replies[name]) >= cut[name]:
+                        scheduler.finish_requests(name, RequestStatus.FINISHED_ABORTED)
+                        del replies[name][cut[name] :]
 
     while unsent or flying or scheduler.has_requests():
         for _ in range(min(len(unsent), 8) if rng.random() < 0.02 else 0):
             name = unsent.pop()
-            scheduler.add_request(request(name, *orders[name]))
+            scheduler.add_request(request(name, *orders[name], 16 if name in streamed else None))
         if rng.random() < 0.005:  # A sync lands on requests in flight.
             assert scheduler.reset_prefix_cache(reset_running_requests=True)
         if scheduler.has_requests():
@@ -141,7 +151,7 @@ def test_replies_are_those_of_a_plain_loop(config, seed, blocks, depth):
         if flying and (len(flying) == depth or not scheduler.has_requests()):
             land()
 
-    assert replies == {name: plain_reply(*order, int(name)) for name, order in orders.items()}
+    assert replies == {n: plain_reply(*order, int(n))[: cut.get(n)] for n, order in orders.items()}
     assert messages < sum(map(len, replies.values())) / 5
     assert scheduler.get_kv_cache_usage() == 0 and not scheduler._replies
 

@@ -1,6 +1,7 @@
 """The transformers engine, in this process, against plain forward passes."""
 
 import asyncio
+import re
 from collections import Counter
 from types import SimpleNamespace
 
@@ -18,8 +19,9 @@ from rlhf.rollout.engines.transformers import Engine, sample
 PROMPTS = [[5], [5, 6, 7, 8, 9, 0, 11], [5, 6, 7, 8, 9, 0, 11], [200, 100, 50]]
 
 
-def engine_of(path, stop_tokens=range(280, 320), **arguments):
+def engine_of(path, stop_tokens=range(280, 320), stop=None, **arguments):
     config = Config()
+    config.rollout.stop = stop
     config.rollout.engine_args = arguments
     plan = SimpleNamespace(dtype="fp32", device="cpu", layout=SimpleNamespace(replicas=[[0]]))
     return Engine(EngineSetup(config, plan, Source("model.path", path), list(stop_tokens)))
@@ -54,6 +56,17 @@ def test_batching_changes_neither_tokens_nor_logprobs(tmp_path, kind, changes):
         )
         assert (reply.finish_reason == "stop") == (reply.ids[-1] >= 280)
         assert reply.finish_reason == "stop" or len(reply.ids) == 12
+
+
+def test_a_stop_string_that_spans_tokens_ends_only_its_reply(tiny_model):
+    decode, free = tiny.tokenizer().decode, generate_all(engine_of(tiny_model, []))
+    stop = next(filter(None, (re.search("[!-~]{2}", decode(r.ids[:-1])) for r in free)))[0]
+    replies = generate_all(engine_of(tiny_model, [], stop))
+    for reply, whole in zip(replies, free, strict=True):
+        length = next((n for n in range(13) if stop in decode(whole.ids[:n])), None)
+        assert (reply.ids, len(reply.logprobs)) == (whole.ids[:length], length or 12)
+        assert reply.finish_reason == ("stop" if length else "length")
+    assert {reply.finish_reason for reply in replies} == {"stop", "length"}
 
 
 def test_a_paused_request_goes_on_with_the_new_weights(tiny_model, other_model):

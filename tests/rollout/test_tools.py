@@ -23,11 +23,11 @@ def call(name, **arguments):
     return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
 
 
-async def play(*turns, limit=2000, **settings):
+async def play(*turns, limit=2000, ending=(0,), **settings):
     replies = iter(turns)
 
     async def request(ids, room, seed):
-        reply = [*TOKENIZER.encode(next(replies)), 0]
+        reply = [*TOKENIZER.encode(next(replies)), *ending]
         return Reply(
             reply[:room], [-1.0] * len(reply[:room]), "stop" if len(reply) <= room else "length"
         )
@@ -51,6 +51,13 @@ def test_turns_are_appended_as_the_template_renders_them_and_tool_output_is_mask
     assert f"<|start|>assistant\n{TOKENIZER.decode(trajectory.ids)}\n" == rendered
     assert text(trajectory, True) == f"{first}<|end|>42<|end|>"
     assert len(trajectory.logprobs) == sum(trajectory.mask)
+
+
+def test_a_call_that_a_stop_string_ended_runs_and_the_template_ends_its_turn():
+    first = call("echo", text="hi")
+    trajectory = asyncio.run(play(first, "42", ending=()))
+    assert text(trajectory, True) == f"{first}42"
+    assert text(trajectory, False) == "<|end|>\n<|start|>tool\nhi<|end|>\n<|start|>assistant\n"
 
 
 def test_tool_output_cannot_forge_special_tokens():

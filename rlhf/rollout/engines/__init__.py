@@ -7,7 +7,11 @@ from typing import Any, Protocol
 from rlhf.cluster.plan import Plan
 from rlhf.config.schema import Config
 from rlhf.models import Source
+from rlhf.rollout.stop_strings import StopStrings
 from rlhf.samples import Reply
+
+STREAM_TOKENS = 16
+"""With stop strings, a reply leaves an engine's process this many tokens at a time."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,11 @@ class EngineSetup:
     plan: Plan
     source: Source
     stop_tokens: list[int]
+
+    def stop_strings(self) -> StopStrings | None:
+        """With a tokenizer of its own, so that the engine may use it on any one thread."""
+        strings = self.config.rollout.stop_strings
+        return StopStrings(self.source.tokenizer(), strings) if strings else None
 
     @property
     def max_length(self) -> int:
@@ -44,7 +53,7 @@ class Engine(Protocol):
         """Whether a process of the engine's own has died."""
 
     async def generate(self, ids: list[int], limit: int, sampling: Sampling, seed: int) -> Reply:
-        """Log-probs are after temperature."""
+        """Ends at a stop token, a stop string or the limit. Log-probs are after temperature."""
 
     async def on_ranks(self, method: str, args: list[Any]) -> list[dict[str, Any]]:
         """Call `Receiver.handle` in every rank."""

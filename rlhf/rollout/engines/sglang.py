@@ -5,6 +5,7 @@ import faulthandler
 import os
 import pickle
 import signal
+import uuid
 from collections.abc import Awaitable
 from typing import Any, TypeVar
 
@@ -14,28 +15,25 @@ from sglang.srt.managers import io_struct as messages
 
 from rlhf.errors import EngineDied, RunError
 from rlhf.models import DTYPES
-from rlhf.rollout.engines import EngineSetup, Sampling
+from rlhf.rollout.engines import STREAM_TOKENS, EngineSetup, Sampling, sglang_environment
 from rlhf.rollout.engines.sglang_ranks import LOADER, Mailbox
+from rlhf.rollout.stop_strings import StopStrings
 from rlhf.samples import Reply
 
 T = TypeVar("T")
 POLL_S = 0.5
 CONTEXT_MARGIN = 8
 """SGLang refuses a prompt that ends within six tokens of its context."""
-VARIABLES = {
-    "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",  # For the margin, which is never used.
-    "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0",  # Other roles may share some of its GPUs.
-}
 
 
 class Engine:
     def __init__(self, setup: EngineSetup) -> None:
-        for name, value in VARIABLES.items():
-            os.environ.setdefault(name, value)
+        sglang_environment.prepare(setup)
         # SGLang reports a crashed child with SIGQUIT, which would dump this process's core.
         # Off the main thread, only faulthandler can catch a signal.
         faulthandler.register(signal.SIGQUIT, os.open(os.devnull, os.O_WRONLY), all_threads=False)
         self._stop_tokens, self._ranks = setup.stop_tokens, setup.config.rollout.tensor_parallel
+        self._stop_strings = setup.stop_strings()
         self._mailbox = Mailbox(self._ranks)
         self._llm = sglang.Engine(**_arguments(setup))
         self._manager = self._llm.tokenizer_manager
@@ -59,13 +57,16 @@ class Engine:
             "max_new_tokens": limit,
             "stop_token_ids": self._stop_tokens,
         }
-        result = await self._ask(
-            self._llm.async_generate(input_ids=ids, sampling_params=parameters, return_logprob=True)
-        )
-        ending = result["meta_info"]["finish_reason"]
+        request = {"input_ids": ids, "sampling_params": parameters, "return_logprob": True}
+        if self._stop_strings:
+            parameters["stream_interval"] = STREAM_TOKENS
+            result = await self._ask(self._until_stop_string(request, self._stop_strings))
+        else:
+            result = (await self._ask(self._llm.async_generate(**request)))["meta_info"]
+        ending = result["finish_reason"]
         if ending["type"] not in ("stop", "length"):
             raise RunError(f"SGLang ended a request with {ending}")
-        scored = result["meta_info"]["output_token_logprobs"]
+        scored = result["output_token_logprobs"]
         tokens, logprobs = [entry[1] for entry in scored], [entry[0] for entry in scored]
         stopped = ending["type"] == "stop" or any(t in self._stop_tokens for t in tokens[-1:])
         if not stopped and len(tokens) < limit:
@@ -74,6 +75,27 @@ class Engine:
                 "Raise rollout.memory_fraction, or check rollout.engine_args"
             )
         return Reply(tokens, logprobs, "stop" if stopped else "length")
+
+    async def _until_stop_string(
+        self, request: dict[str, Any], strings: StopStrings
+    ) -> dict[str, Any]:
+        """The reply's `meta_info`, cut after a stop string.
+
+        An aborted request is read to its end: until then, SGLang refuses to sleep or to flush.
+        """
+        name, ids, cut = uuid.uuid4().hex, list[int](), None
+        async for part in await self._llm.async_generate(**request, rid=name, stream=True):
+            if cut is None:
+                scored, searched = part["meta_info"].get("output_token_logprobs", []), len(ids)
+                ids += [entry[1] for entry in scored[searched:]]
+                if length := strings.length(ids, searched):
+                    cut = {
+                        "finish_reason": {"type": "stop"},
+                        "output_token_logprobs": scored[:length],
+                    }
+                    if not part["meta_info"]["finish_reason"]:
+                        self._manager.abort_request(name)
+        return cut or part["meta_info"]
 
     async def on_ranks(self, method: str, args: list[Any]) -> list[dict[str, Any]]:
         await self._set_updating(True)

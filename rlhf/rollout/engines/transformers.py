@@ -1,6 +1,7 @@
 """A batched, KV-cached engine on plain transformers: the default on CPUs."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,8 +30,10 @@ class Request:
 class Cohort:
     """Requests that started together, padded on the left. Equal prompts are read once."""
 
-    def __init__(self, requests: list[Request], model: Any, stop_tokens: list[int]) -> None:
-        self.requests, self._model, self._stop_tokens = requests, model, stop_tokens
+    def __init__(
+        self, requests: list[Request], model: Any, stops: Callable[[list[int]], bool]
+    ) -> None:
+        self.requests, self._model, self._stops = requests, model, stops
         self._cache: Any = None
 
     @torch.inference_mode()
@@ -42,8 +45,10 @@ class Cohort:
             reply = request.reply
             reply.ids.append(token)
             reply.logprobs.append(logprob)
-            if token in self._stop_tokens or len(reply.ids) == request.limit:
-                reply.finish_reason = "stop" if token in self._stop_tokens else "length"
+            if self._stops(reply.ids):
+                reply.finish_reason = "stop"
+            elif len(reply.ids) == request.limit:
+                reply.finish_reason = "length"
         finished = [request for request in self.requests if request.reply.finish_reason]
         if finished:
             rows = [i for i, r in enumerate(self.requests) if not r.reply.finish_reason]
@@ -115,7 +120,7 @@ class Engine:
         self._model.to(setup.plan.device)
         self._parameters = dict(self._model.named_parameters())
         self._shapes = {name: parameter.shape for name, parameter in self._parameters.items()}
-        self._stop_tokens = setup.stop_tokens
+        self._stop_tokens, self._stop_strings = setup.stop_tokens, setup.stop_strings()
         self._receiver = Receiver(self._model, self._load, 0)
         self._waiting: list[Request] = []
         self._cohorts: list[Cohort] = []
@@ -149,13 +154,18 @@ class Engine:
         """New requests join as a cohort of their own, once enough of them can start."""
         room = self._batch_size - sum(len(cohort.requests) for cohort in self._cohorts)
         if self._waiting and room >= min(len(self._waiting), max(self._batch_size // 2, 1)):
-            self._cohorts.append(Cohort(self._waiting[:room], self._model, self._stop_tokens))
+            self._cohorts.append(Cohort(self._waiting[:room], self._model, self._stops))
             del self._waiting[:room]
         for cohort in self._cohorts:
             for request in await asyncio.to_thread(cohort.advance):
                 if not request.result.cancelled():
                     request.result.set_result(request.reply)
         self._cohorts = [cohort for cohort in self._cohorts if cohort.requests]
+
+    def _stops(self, ids: list[int]) -> bool:
+        """Whether the newest token ends the reply."""
+        by_string = self._stop_strings and self._stop_strings.length(ids, len(ids) - 1)
+        return ids[-1] in self._stop_tokens or bool(by_string)
 
     def _load(self, tensors: list[tuple[str, Tensor]]) -> None:
         for name, tensor in tensors:

@@ -2,6 +2,7 @@
 
 import shutil
 from collections import Counter
+from contextlib import aclosing
 from typing import Any
 
 from vllm import AsyncEngineArgs, SamplingParams
@@ -9,7 +10,7 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from rlhf.cluster.nodes import GIB
-from rlhf.rollout.engines import EngineSetup, Sampling
+from rlhf.rollout.engines import STREAM_TOKENS, EngineSetup, Sampling
 from rlhf.samples import Reply
 from rlhf.sync.receiver import Receiver
 
@@ -26,7 +27,8 @@ class Extension:
 
 class Engine:
     def __init__(self, setup: EngineSetup) -> None:
-        self._stop_tokens, self._requests = setup.stop_tokens, 0
+        self._stop_tokens, self._stop_strings = setup.stop_tokens, setup.stop_strings()
+        self._requests = 0
         self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**_arguments(setup)))
 
     @property
@@ -34,6 +36,7 @@ class Engine:
         return self._llm.errored
 
     async def generate(self, ids: list[int], limit: int, sampling: Sampling, seed: int) -> Reply:
+        strings = self._stop_strings
         parameters = SamplingParams(
             temperature=sampling.temperature,
             top_p=sampling.top_p,
@@ -45,18 +48,23 @@ class Engine:
             logprobs=0,
             flat_logprobs=True,
             detokenize=False,
-            output_kind=RequestOutputKind.FINAL_ONLY,
+            output_kind=RequestOutputKind.CUMULATIVE if strings else RequestOutputKind.FINAL_ONLY,
+            stream_interval=STREAM_TOKENS if strings else None,
             skip_clone=True,
         )
         self._requests += 1
         prompt = {"type": "token", "prompt_token_ids": ids}
-        async for result in self._llm.generate(prompt, parameters, str(self._requests)):
-            (output,) = result.outputs
+        searched = 0
+        # Closing the stream before its end aborts the request.
+        async with aclosing(self._llm.generate(prompt, parameters, str(self._requests))) as stream:
+            async for result in stream:
+                (output,) = result.outputs
+                if strings and (length := strings.length(output.token_ids, searched)):
+                    return _reply(output, length, "stop")
+                searched = len(output.token_ids)
         if output.finish_reason not in ("stop", "length"):
             raise RuntimeError(f"vLLM ended a request with {output.finish_reason!r}")
-        flat = output.logprobs
-        logprobs = [flat.logprobs[start] for start in flat.start_indices]
-        return Reply(list(output.token_ids), logprobs, output.finish_reason)
+        return _reply(output, len(output.token_ids), output.finish_reason)
 
     async def on_ranks(self, method: str, args: list[Any]) -> list[dict[str, Any]]:
         return await self._llm.collective_rpc("rlhf_receiver", args=(method, args))
@@ -78,6 +86,12 @@ class Engine:
 
     async def wake_cache(self) -> None:
         await self._llm.wake_up(["kv_cache"])
+
+
+def _reply(output: Any, length: int, finish_reason: str) -> Reply:
+    flat = output.logprobs
+    logprobs = [flat.logprobs[start] for start in flat.start_indices[:length]]
+    return Reply(list(output.token_ids[:length]), logprobs, finish_reason)
 
 
 def _executor(setup: EngineSetup) -> str:
@@ -116,10 +130,12 @@ def _arguments(setup: EngineSetup) -> dict[str, Any]:
         "seed": config.run.seed,
     }
     if plan.device == "cuda":
-        # With the cache's size given, vLLM does not measure free memory, which neighbours upset.
+        # With the cache's size given, the fraction sizes nothing. vLLM only refuses to start unless
+        # that much is free, which a neighbour's cached memory would upset.
+        sized = config.rollout.engine_args.get("kv_cache_memory_bytes", plan.memory.cache_bytes)
         ours |= {
             "kv_cache_memory_bytes": plan.memory.cache_bytes,
-            "gpu_memory_utilization": plan.memory.engine_fraction,
+            "gpu_memory_utilization": 0.01 if sized else plan.memory.engine_fraction,
             "max_num_batched_tokens": 8192,
             "enable_sleep_mode": plan.memory.sleep,
         }

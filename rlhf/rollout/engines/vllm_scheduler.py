@@ -17,7 +17,10 @@ from vllm.v1.outputs import LogprobsLists
 from vllm.v1.request import RequestStatus
 
 HELD_TOKENS = 64
-"""A reply's tokens leave the engine's process this many at a time, and at its end."""
+"""A reply's tokens leave the engine's process this many at a time, and at its end.
+
+A request that is searched for stop strings asks for fewer, with its `stream_interval`.
+"""
 
 
 def create(vllm_config: Any, kv_cache_config: Any, **arguments: Any) -> Any:
@@ -37,6 +40,7 @@ class _Reply:
     def __init__(self, request: Any, longest: int) -> None:
         self.request, self.stop_tokens = request, request.sampling_params.all_stop_token_ids
         self.near_end = min(request.num_prompt_tokens + request.max_tokens, longest) - 2
+        self.held_tokens = request.sampling_params.stream_interval or HELD_TOKENS
         self.ids: list[int] = []
         self.logprobs: list[float] = []
 
@@ -131,7 +135,7 @@ class ShortCut(AsyncScheduler):
         return (
             len(ids) == 1
             and ids[0] not in reply.stop_tokens
-            and len(reply.ids) < HELD_TOKENS - 1
+            and len(reply.ids) < reply.held_tokens - 1
             and request.num_computed_tokens < reply.near_end
             and request.status is RequestStatus.RUNNING
             and not request.num_stale_output_tokens
