@@ -5,9 +5,9 @@ import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from safetensors.torch import save_file
 from torch import Tensor
 
+from rlhf.checkpoints import companions, tensor_files
 from rlhf.models import Source
 from rlhf.sync.buckets import group_names
 
@@ -38,7 +38,7 @@ def write(
         }
         if writes:
             suffix = f"-{number:05}-of-{len(files):05}" if len(files) > 1 else ""
-            save_file(tensors, partial / f"model{suffix}.safetensors", {"format": "pt"})
+            tensor_files.write(tensors, partial / f"model{suffix}.safetensors")
             index |= dict.fromkeys(names, f"model{suffix}.safetensors")
             size += sum(tensor.nbytes for tensor in tensors.values())
     if not writes:
@@ -46,12 +46,7 @@ def write(
     if len(files) > 1:
         listing = {"metadata": {"total_size": size}, "weight_map": index}
         (partial / "model.safetensors.index.json").write_text(json.dumps(listing, indent=1))
-    config = source.config()
-    config.dtype = next(iter(tensors.values())).dtype
-    config.save_pretrained(partial)
-    source.generation_config().to_json_file(partial / "generation_config.json")
-    tokenizer = source.tokenizer()
-    tokenizer.chat_template = chat_template or tokenizer.chat_template
-    tokenizer.save_pretrained(partial)
+    dtype = str(next(iter(tensors.values())).dtype).removeprefix("torch.")
+    companions.copy(source, partial, dtype, chat_template)
     shutil.rmtree(folder, ignore_errors=True)
     partial.rename(folder)

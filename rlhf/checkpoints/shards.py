@@ -6,14 +6,15 @@ import tempfile
 import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import fsspec
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
+from rlhf.checkpoints import tensor_files
 from rlhf.cluster.host import Seat
 from rlhf.errors import RunError
 
@@ -54,7 +55,7 @@ def _write(folder: str, name: str, tensors: dict[str, Tensor]) -> dict[str, int]
     with tempfile.TemporaryDirectory() as scratch:
         path = f"{folder if is_local(folder) else scratch}/{name}"
         try:
-            save_file(tensors, path)
+            tensor_files.write(tensors, Path(path))
         finally:
             tensors.clear()
         with open(path, "rb") as file:
