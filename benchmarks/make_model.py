@@ -1,9 +1,9 @@
 """Writes a benchmark model: the shape of a Qwen2.5, random weights, long-tailed reply lengths.
 
-Usage: python benchmarks/make_model.py {0.5b,1.5b,7b} TOKENIZER OUT
+Usage: python benchmarks/make_model.py {0.5b,1.5b,7b} TOKENIZER OUT [MEAN_LENGTH]
 
 A random model never stops by itself. Here one residual channel is held constant and feeds the
-stop token's logit, so any engine sees geometric reply lengths with a mean near 400 before the cap.
+stop token's logit, so any engine sees geometric reply lengths with that mean (400) before the cap.
 """
 
 import math
@@ -12,7 +12,6 @@ import sys
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen2Config
 
-MEAN_LENGTH = 400
 FIELDS = (
     "hidden_size",
     "intermediate_size",
@@ -34,7 +33,7 @@ def config(shape, **more):
 
 
 @torch.no_grad()
-def main(shape, tokenizer_path, out):
+def main(shape, tokenizer_path, out, mean_length=400):
     tokenizer = AutoTokenizer.from_pretrained(tokenizer_path)
     stop = tokenizer.eos_token_id
     tokens = {f"{n}_token_id": getattr(tokenizer, f"{n}_token_id") for n in ("bos", "eos", "pad")}
@@ -50,7 +49,7 @@ def main(shape, tokenizer_path, out):
     states = model.model(probe).last_hidden_state.flatten(0, 1)
     for _ in range(8):
         chance = (states @ head.T).softmax(-1)[:, stop].mean().item()
-        head[stop, 0] -= math.log(chance * MEAN_LENGTH) / states[:, 0].mean()
+        head[stop, 0] -= math.log(chance * int(mean_length)) / states[:, 0].mean()
     model.to(torch.bfloat16).save_pretrained(out)
     tokenizer.save_pretrained(out)
     print(f"{model.num_parameters():,} parameters, stops once in {1 / chance:.0f} tokens")

@@ -14,9 +14,11 @@ import pytest
 import tiny
 import torch
 from harness import PLUGINS
+from plain_attention import attention_errors
 from safetensors.torch import load_file
 
 from rlhf.training import inputs, lora, network
+from rlhf.training.stash import Stash
 
 pytestmark = pytest.mark.gpu
 RECORD = [
@@ -80,6 +82,22 @@ def test_the_fast_path_has_the_plain_gradient(train, model, settings):
     assert_plain_gradient(train(*RECORD, *settings.split()), model)
 
 
+@pytest.mark.parametrize("window", [None, 1, 100, 5000])
+@pytest.mark.parametrize(
+    "groups",
+    [
+        [(700, [1, 200, 33]), (1, [5, 6]), (300, [64]), (2, [130, 1])],
+        [(40, [1] * 400)],
+        [(2, [1, 1]), (1, [1])],
+        [(90, [17])],
+    ],
+    ids=["mixed", "many", "single-tokens", "alone"],
+)
+def test_flash_attention_over_shared_prompts(groups, window):
+    errors = attention_errors(groups, window, torch.device("cuda"), torch.bfloat16, size=64)
+    assert max(errors) < 0.01
+
+
 def test_one_compilation_serves_every_length():
     built = tiny.model("qwen2", head_dim=64, hidden_size=1536).bfloat16()
     policy = network.Policy(built, 1.0, compiled=True).cuda()
@@ -123,14 +141,37 @@ def test_compiled_layers_see_lora_switched_off_and_on(model):
 @pytest.mark.parametrize(
     "layout",
     [
+        "",
         "actor.zero_stage=3 actor.gradient_checkpointing=true placement.sleep=true",
         "actor.backend=fsdp placement.sleep=true",
-        "actor.backend=fsdp actor.sequence_parallel=2 actor.offload=true reference.offload=true",
     ],
-    ids=["zero3", "fsdp", "ulysses"],
+    ids=["zero2", "zero3", "fsdp"],
 )
-def test_two_nccl_ranks(train, model, two_gpus, layout):
-    assert_plain_gradient(train(*RECORD, two_gpus, "actor.ranks=2", *layout.split()), model)
+def test_two_nccl_ranks_with_vllm(train, model, two_gpus, layout):
+    """Torch's out-of-memory message recommends this allocator option, which IPC cannot bear."""
+    allocator = "cluster.env.PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
+    result = train(*RECORD, two_gpus, *VLLM, *layout.split(), *[allocator] * bool(layout))
+    assert "actor 1" in result.output and "rollout 1 (ipc)" in result.output
+    assert_plain_gradient(result, model)
+    assert max(row["rollout/logprob_gap"] for row in result.steps) < 0.05
+
+
+def test_sequence_parallel_with_offload(train, model, two_gpus):
+    layout = "actor.backend=fsdp actor.sequence_parallel=2 actor.offload=true placement.sleep=true"
+    assert_plain_gradient(
+        train(*RECORD, two_gpus, *layout.split(), "reference.offload=true"), model
+    )
+
+
+def test_a_swap_pins_only_what_the_gpu_held():
+    on_gpu, on_host = torch.arange(9 * 2**23, device="cuda"), torch.ones(2**27)
+    before, held = torch.cuda.host_memory_stats().get("allocated_bytes.current", 0), on_gpu.nbytes
+    stash = Stash(on_gpu.device)
+    stash.put([on_gpu, on_host])
+    pinned = torch.cuda.host_memory_stats()["allocated_bytes.current"] - before
+    assert (pinned, on_gpu.untyped_storage().nbytes(), on_host.sum()) == (held, 0, 2**27)
+    stash.restore()
+    assert torch.equal(on_gpu.cpu(), torch.arange(9 * 2**23))
 
 
 @pytest.mark.parametrize(
