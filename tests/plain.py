@@ -17,6 +17,19 @@ def score(model, sample, temperature):
     return logprobs.gather(1, ids[mask][:, None])[:, 0], -(logprobs.exp() * logprobs).sum(1)
 
 
+@torch.no_grad()
+def sample(model, prompt, limit, temperature, seed):
+    """The prompt and a reply: each token is where one uniform number falls in the distribution."""
+    ids, rng = list(prompt), torch.Generator().manual_seed(seed)
+    for _ in range(limit):
+        totals = (model(torch.tensor([ids])).logits[0, -1].double() / temperature).softmax(0)
+        point = torch.rand((), dtype=torch.float64, generator=rng)
+        ids.append(int((totals.cumsum(0) <= point).sum()))
+        if ids[-1] in model.generation_config.eos_token_id:
+            break
+    return ids
+
+
 def gradient_of(loss, parameters):
     found = torch.autograd.grad(loss, list(parameters.values()))
     return dict(zip(parameters, found, strict=True))

@@ -1,9 +1,13 @@
 """The gradient that reaches the optimizer, against a plain implementation in one process."""
 
+import numpy as np
 import plain
 import pytest
+import tiny
 import torch
-from harness import PLUGINS
+from harness import PLUGINS, QUESTIONS
+
+from rlhf.data import locate
 
 RECORD = [
     f"run.loop={PLUGINS}/recording.py:gradients",
@@ -16,7 +20,22 @@ RECORD = [
 ]
 STREAM = "placement=split actor.micro_batch_tokens=40"
 HOLES = f"rollout.episode={PLUGINS}/episodes.py:with_holes"
-first_samples = []
+
+
+@pytest.fixture(scope="module")
+def first_samples(tiny_model):
+    """Step 1's token ids, drawn one sample at a time from plain transformers."""
+    model, tokenizer, drawn = plain.load(tiny_model), tiny.tokenizer(), []
+    for group in range(3):
+        epoch, row = locate(group, len(QUESTIONS), 0, True)
+        messages = [{"role": "user", "content": QUESTIONS[row]}]
+        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        for index in range(4):
+            (seed,) = np.random.SeedSequence([0, 0, epoch, row, index, 1]).generate_state(
+                1, np.uint64
+            )
+            drawn.append(((group, index), plain.sample(model, prompt, 12, 0.6, int(seed) >> 1)))
+    return drawn
 
 
 def records(result):
@@ -43,7 +62,7 @@ def records(result):
         ),
     ],
 )
-def test_grpo(train, tiny_model, other_model, layout):
+def test_grpo(train, tiny_model, other_model, first_samples, layout):
     settings = dict(pair.split("=") for pair in layout.split())
     result = train(
         *RECORD, f"reference.path={other_model}", "rollout.temperature=0.6", *layout.split()
@@ -66,9 +85,9 @@ def test_grpo(train, tiny_model, other_model, layout):
     first, _, last = records(result)
     assert (first["batches"] > 1) == (STREAM in layout)
     assert sum(sample["trained"] for sample in last["samples"]) == 1
-    first_samples.append(sorted((s["id"], s["ids"]) for s in first["samples"]))
-    assert first_samples[-1] == first_samples[0], "every layout samples the same"
-    assert len({tuple(ids) for _, ids in first_samples[0]}) > 9, "samples have their own seeds"
+    found = sorted((sample["id"], sample["ids"]) for sample in first["samples"])
+    assert found == first_samples, "every layout samples the same"
+    assert len({tuple(ids) for _, ids in found}) > 9, "samples have their own seeds"
 
 
 @pytest.mark.parametrize(
