@@ -33,6 +33,8 @@ class Shape:
     head_size: int
     vocabulary: int
     context: int | None
+    normalised: int = 0
+    """Numbers of one token that a layer's norms take in."""
 
 
 @dataclass(frozen=True)
@@ -58,17 +60,24 @@ class Source:
             raise InputError(f"{self.key}={self.path}: {str(error).splitlines()[0]}") from error
         text = config.get_text_config()
         heads = text.num_attention_heads
+        kv_heads = getattr(text, "num_key_value_heads", None) or heads
+        head_size = getattr(text, "head_dim", None) or text.hidden_size // heads
+        tensors = {name: tuple(p.shape) for name, p in model.named_parameters()}
+        norms = [size[0] for name, size in tensors.items() if name.endswith("norm.weight")]
+        by_head = (heads + kv_heads) / 2  # Queries and keys each have a norm that heads share.
+        normalised = sum(size * (by_head if size == head_size else 1) for size in norms)
         return Shape(
-            tensors={name: tuple(p.shape) for name, p in model.named_parameters()},
+            tensors=tensors,
             parameters=model.num_parameters(),
             layers=text.num_hidden_layers,
             hidden=text.hidden_size,
             intermediate=getattr(text, "intermediate_size", None) or 4 * text.hidden_size,
             heads=heads,
-            kv_heads=getattr(text, "num_key_value_heads", None) or heads,
-            head_size=getattr(text, "head_dim", None) or text.hidden_size // heads,
+            kv_heads=kv_heads,
+            head_size=head_size,
             vocabulary=text.vocab_size,
             context=getattr(text, "max_position_embeddings", None),
+            normalised=int(normalised / text.num_hidden_layers),
         )
 
     def generation_config(self) -> Any:

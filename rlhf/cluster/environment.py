@@ -1,5 +1,6 @@
 """The environment variables of workers, and keeping secrets out of what is saved or logged."""
 
+import json
 import os
 import re
 from dataclasses import dataclass
@@ -37,17 +38,28 @@ def for_workers(configured: dict[str, Any], one_node: bool, engine: str = "") ->
     """`configured` is `cluster.env`, which wins over the driver's exported variables."""
     given = {
         name: value
-        for name, value in os.environ.items()
+        for name, value in _exported().items()
         if name.startswith(FORWARDED) and name not in OF_ONE_NODE
     } | {name: str(value) for name, value in configured.items()}
     secrets = {n: v for n, v in given.items() if _SECRET.search(n) or _URL_LOGIN.search(v)}
-    defaults = QUIET | {"NCCL_CUMEM_ENABLE": "0"}
+    # From 2.15 on, torch means another implementation by "nccl", on which no trainer has run.
+    defaults = QUIET | {"TORCH_DIST_USE_NCCL2": "0"}
     if engine == "sglang":  # It would set both for itself alone, and a group's ends must agree.
-        defaults |= {"NCCL_NVLS_ENABLE": "0"}
+        defaults |= {"NCCL_CUMEM_ENABLE": "0", "NCCL_NVLS_ENABLE": "0"}
     if one_node:
         defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
         defaults |= {"VLLM_HOST_IP": "127.0.0.1", "SGLANG_HOST_IP": "127.0.0.1"}
     return Environment({n: v for n, v in given.items() if n not in secrets}, secrets, defaults)
+
+
+def _exported() -> dict[str, str]:
+    """The driver's variables, less the thread count that Ray gives the driver of a job."""
+    variables = dict(os.environ)
+    if job := variables.get("RAY_JOB_CONFIG_JSON_ENV_VAR"):
+        asked = json.loads(job).get("runtime_env", {}).get("env_vars") or {}
+        if "OMP_NUM_THREADS" not in asked:
+            variables.pop("OMP_NUM_THREADS", None)
+    return variables
 
 
 def nccl_settings() -> dict[str, str]:

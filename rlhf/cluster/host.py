@@ -13,6 +13,7 @@ from typing import Any
 
 import psutil
 
+from rlhf.cluster import allocator
 from rlhf.cluster.environment import Environment
 from rlhf.errors import EngineDied
 
@@ -58,6 +59,8 @@ class Host:
         os.environ.update(environment.secrets)
         for name, value in environment.defaults.items():
             os.environ.setdefault(name, value)
+        if seat.role == "rollout":
+            allocator.forbid_expansion()
         if "OMP_NUM_THREADS" not in environment.given:  # Ray has set it to 1.
             cores = len(os.sched_getaffinity(0))
             os.environ["OMP_NUM_THREADS"] = str(min(max(cores // seat.sharers, 1), 16))

@@ -28,16 +28,19 @@ class Layout:
 
 
 def lay_out(config: Config, nodes: list[Node], roles: list[str]) -> Layout:
-    """`roles` are those needed beside actor and rollout: critic, reference, reward."""
+    """`roles` are those needed beside rollout, of actor, critic, reference and reward."""
     wanted = config.cluster.gpus
     gpu = wanted > 0 if wanted is not None else any(n.gpus + n.busy_gpus for n in nodes)
     room = {node: min(node.gpus, node.cpus) if gpu else node.cpus for node in nodes}
     room = dict(sorted(room.items(), key=lambda item: (-item[1], item[0].address, item[0].id)))
     budget = wanted or sum(room.values())
     actor, replicas = _preset(config, budget if gpu else None, list(room.values()))
-    trainers = {"actor": actor}
+    if "actor" not in roles:  # Only the replicas' bundles are needed.
+        kept = sorted({bundle for replica in replicas for bundle in replica})
+        actor, replicas = list(range(len(kept))), [list(map(kept.index, r)) for r in replicas]
+    trainers = {}
     for role in roles:
-        named = getattr(getattr(config, role), "bundles", None)
+        named = None if role == "actor" else getattr(getattr(config, role), "bundles", None)
         trainers[role] = actor if named is None else _distinct(f"{role}.bundles", named)
     used = {b for bundles in (*trainers.values(), *replicas) for b in bundles}
     if used != set(range(len(used))):
@@ -124,12 +127,13 @@ def _assign(count: int, replicas: list[list[int]], room: dict[Node, int], gpu: b
 
 def _split_replica(size: int, replicas: int, room: list[int], count: int, gpu: bool) -> InputError:
     fitting = sum(free // size for free in room)
-    remedy = f"rollout.replicas={fitting}" if fitting else "rollout.tensor_parallel=1"
     return ShortOfResources(
         f"rollout.tensor_parallel={size}: a replica must fit one node. The nodes have room for "
-        f"{room[:16]} bundles, so {fitting} of {replicas} replicas fit. {remedy} would work",
+        f"{room[:16]} bundles, so {fitting} of {replicas} replicas fit",
         count,
         gpu,
+        {"rollout.bundles": None, "rollout.replicas": fitting or None}
+        | {"rollout.tensor_parallel": size if fitting else 1},
     )
 
 
@@ -152,10 +156,11 @@ def _short(
         lack = f"{needed} GPUs, but {gpus} are free ({sum(n.busy_gpus for n in nodes)} in use)"
     else:
         lack = f"{needed} GPUs with a free CPU each, but only {usable} of {gpus} GPUs have one"
-    if usable:
-        remedy = f"placement=shared actor.ranks={usable} rollout.replicas={usable} "
-        remedy += "rollout.tensor_parallel=1 " * (size > 1)
-        remedy += f"cluster.gpus={usable} " * bool(limit) + "would work"
-    else:
+    if not usable:
         remedy = "Free some" + ", or compute on CPUs with cluster.gpus=0" * gpu
-    return ShortOfResources(f"{asked} needs {lack}. {remedy}", needed, gpu)
+        return ShortOfResources(f"{asked} needs {lack}. {remedy}", needed, gpu, {})
+    smaller = {f"{role}.bundles": None for role in ("actor", "critic", "reference", "rollout")}
+    sizes = {"actor.ranks": usable, "rollout.replicas": usable, "rollout.tensor_parallel": 1}
+    sizes |= {"actor.sequence_parallel": 1} | ({"cluster.gpus": usable} if limit else {})
+    others = {"placement.name": "shared", "actor.shard_size": None}
+    return ShortOfResources(f"{asked} needs {lack}", needed, gpu, smaller | sizes | others)

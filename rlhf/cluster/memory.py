@@ -1,26 +1,30 @@
-"""Estimates GPU memory, and from it chooses micro-batch size, recomputation, KV cache and sleep."""
+"""Chooses micro-batch size, recomputation, KV cache and sleep so that the roles fit their GPUs."""
 
+import bisect
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
+from rlhf.cluster.footprint import HOST_PROCESS, Footprint, cache_per_token
 from rlhf.cluster.layout import Layout
-from rlhf.cluster.nodes import GIB
-from rlhf.config.schema import Config
-from rlhf.errors import InputError
-from rlhf.models import Shape
+from rlhf.cluster.nodes import GIB, Node
 
-USABLE = 0.94
-PROCESS = 1.2 * GIB
-"""A CUDA context with its libraries' workspaces."""
-ENGINE = 1.5 * GIB
-"""An engine's activations, sampler and CUDA graphs."""
-FRAGMENTED = 1.15
-"""Micro-batches differ in size, so torch holds more memory than their activations fill."""
-HEAD_CHUNK = 2**27
-"""Logits computed at once on a GPU."""
-REDUCE_BUCKET = 10**8
-"""Gradient elements that DeepSpeed reduces at once."""
+USABLE = 0.95
+"""The share of a GPU that a plan fills."""
+DOUBT = 1.15
+"""The estimate may be this much too high, so only a need beyond that is refused."""
 MICRO_BATCHES = (16384, 12288, 10240, 8192, 7168, 6144, 4096)
+CACHE_ARGUMENTS = ("kv_cache_memory_bytes", "max_total_tokens")
+"""With which a user sizes the KV cache of vLLM, and of SGLang."""
+FEW_REPLIES = 4
+"""With room for fewer replies of full length, an engine keeps evicting and rereading them."""
+
+
+@dataclass(frozen=True)
+class Shortage:
+    text: str
+    missing: float
+    """Bytes."""
+    fatal: bool
 
 
 @dataclass(frozen=True)
@@ -28,177 +32,170 @@ class Memory:
     micro_batch_tokens: int
     gradient_checkpointing: bool
     sleep: bool
-    cache_bytes: int = 0
+    role_bytes: dict[str, int]
+    """The peak of one rank of each role, on its device."""
+    cache_bytes: int
     """The KV cache on each of a replica's GPUs."""
+    cache_replies: int
+    """Replies of full length that it holds, with each group's prompt stored once."""
     engine_fraction: float = 0.0
-    role_bytes: dict[str, int] | None = None
-    """The peak of one rank of each role."""
     bundle_bytes: list[int] | None = None
+    """None on CPUs."""
+    host_bytes: dict[Node, int] = field(default_factory=dict)
+    shortages: list[Shortage] = field(default_factory=list)
 
 
-def choose(
-    config: Config, layout: Layout, shapes: dict[str, Shape], dtype: str, compiled: bool
-) -> Memory:
-    """The fastest settings that fit. Keys that the user set are kept as they are."""
-    actor = config.actor
-    sleep = bool(config.placement.sleep and layout.beside_rollout())
-    sizes = [node.gpu_bytes for node in layout.nodes if layout.gpu and node.gpu_bytes]
-    if not sizes:
-        return Memory(actor.micro_batch_tokens or 1024, bool(actor.gradient_checkpointing), sleep)
-    estimate = _Estimate(config, layout, shapes, 2 if dtype == "bf16" else 4, min(sizes), compiled)
-    may_sleep = config.placement.sleep is None and not config.placement.overlap
+def choose(footprint: Footprint, layout: Layout) -> Memory:
+    """The fastest settings that fit, or else the leanest. Keys that the user set are kept."""
+    config, estimate = footprint.config, _Estimate(footprint, layout)
+    actor, placement = config.actor, config.placement
+    beside = bool(set(layout.beside_rollout()) - {"reward"})
+    sleep = bool(placement.sleep and beside)
+    if footprint.device == "cpu":
+        tokens, recompute = actor.micro_batch_tokens or 1024, bool(actor.gradient_checkpointing)
+        return estimate.with_hosts(estimate.on_cpus(tokens, recompute, sleep))
+    may_sleep = placement.sleep is None and not placement.overlap and beside
     options = [
-        (tokens, recompute, asleep)
-        for asleep in ([False, True] if may_sleep and layout.beside_rollout() else [sleep])
+        estimate.on_gpus(tokens, recompute, asleep)
+        for asleep in ([False, True] if may_sleep else [sleep])
         for recompute in _unless_set(actor.gradient_checkpointing, False, True)
         for tokens in _unless_set(actor.micro_batch_tokens, *MICRO_BATCHES)
     ]
-    for option in options:
-        if (memory := estimate.fit(*option)) and estimate.peak(memory) <= estimate.usable:
-            return memory
-    leanest = estimate.fit(*options[-1])
-    if estimate.peak(leanest) > 1.15 * estimate.capacity:  # Refuse only what clearly cannot fit.
-        raise InputError(estimate.refusal(leanest))
-    return leanest
+    return estimate.with_hosts(min(options, key=lambda m: (missing(m), estimate.cramped(m))))
+
+
+def missing(memory: Memory) -> float:
+    return sum(shortage.missing for shortage in memory.shortages)
 
 
 def _unless_set(value: int | None, *choices: int) -> list:
     return list(choices) if value is None else [value]
 
 
-@dataclass
 class _Estimate:
-    config: Config
-    layout: Layout
-    shapes: dict[str, Shape]
-    width: int
-    """Bytes of a number in the compute type."""
-    capacity: int
-    compiled: bool
+    """Adds up the ranks that share each GPU and each node."""
 
-    @property
-    def usable(self) -> float:
-        return USABLE * self.capacity
-
-    @staticmethod
-    def peak(memory: Memory) -> int:
-        return max(memory.bundle_bytes or [0])
-
-    def fit(self, tokens: int, recompute: bool, sleep: bool) -> Memory:
-        """Memory under these settings, with the KV cache grown into what is left."""
-        roles = {role: int(self.rank(role, tokens, recompute)) for role in self.layout.trainers}
-        loads = [0.0] * len(self.layout.nodes)
-        awake = list(loads)  # What the other roles hold while the engine works.
-        for role, bundles in self.layout.trainers.items():
+    def __init__(self, footprint: Footprint, layout: Layout) -> None:
+        self.footprint, self.layout, self.config = footprint, layout, footprint.config
+        self.capacity = min((node.gpu_bytes for node in layout.nodes if node.gpu_bytes), default=0)
+        roles: list[tuple[str, ...]] = [() for _ in layout.nodes]
+        for role, bundles in layout.trainers.items():
             for bundle in bundles:
-                loads[bundle] += roles[role]
-                awake[bundle] += 2 * PROCESS if sleep and role != "reward" else roles[role]
-        engines = Counter(bundle for replica in self.layout.replicas for bundle in replica)
-        room = min((self.usable - awake[b]) / count for b, count in engines.items())
-        fixed, cache = self.engine(room, max(engines.values()))
-        for bundle, count in engines.items():
-            training = loads[bundle] + count * 2 * PROCESS
-            loads[bundle] = max(training, awake[bundle] + count * (fixed + cache))
+                roles[bundle] += (role,)
+        engines = Counter(bundle for replica in layout.replicas for bundle in replica)
+        self.tenants = [(found, engines[bundle]) for bundle, found in enumerate(roles)]
+        """The trainer roles, and the number of engines, on each bundle."""
+        rollout, shape = self.config.rollout, footprint.shapes["actor"]
+        self.token = cache_per_token(shape, rollout.tensor_parallel, footprint.width)
+        groups = self.config.data.prompts_per_step * (1 + rollout.max_staleness)
+        self.replies = -(-groups // len(layout.replicas)) * rollout.samples_per_prompt
+        """The most that one replica is asked for at once."""
+
+    def on_cpus(self, tokens: int, recompute: bool, sleep: bool) -> Memory:
+        cache = self.cache_for(self.replies)
+        roles = self.roles(tokens, recompute) | {"rollout": int(self.footprint.engine() + cache)}
+        return Memory(tokens, recompute, sleep, roles, cache, self.replies)
+
+    def on_gpus(self, tokens: int, recompute: bool, sleep: bool) -> Memory:
+        """Memory under these settings, with the KV cache grown into what is left."""
+        footprint, roles = self.footprint, self.roles(tokens, recompute)
+        usable, fixed = USABLE * self.capacity, footprint.engine()
+        swapped = [role for role in self.layout.beside_rollout() if sleep and role != "reward"]
+        generating = roles | {role: footprint.idle(role) for role in swapped}
+        syncing = roles | {role: footprint.syncing(role) for role in swapped}
+        rooms = [(usable - sum(generating[r] for r in on)) / n for on, n in {*self.tenants} if n]
+        cache = self.cache(min(rooms) - fixed - 1)
+        phases = [(generating, fixed + cache), (syncing, fixed), (roles, footprint.engine_asleep())]
+        loads = {
+            (on, n): [sum(held[role] for role in on) + n * engine for held, engine in phases]
+            for on, n in {*self.tenants}
+        }
         roles["rollout"] = int(fixed + cache)
-        fraction = round(min((fixed + cache) / self.capacity, USABLE), 3)
-        return Memory(tokens, recompute, sleep, int(cache), fraction, roles, list(map(int, loads)))
+        memory = Memory(
+            tokens,
+            recompute,
+            sleep,
+            roles,
+            cache,
+            self.replies_in(cache),
+            round(min(roles["rollout"] / self.capacity, USABLE), 3),
+            [int(max(loads[tenants])) for tenants in self.tenants],
+        )
+        over = sum(max(load - usable, 0) for each in loads.values() for load in each)
+        return replace(memory, shortages=self.gpu_shortages(memory, over))
 
-    def engine(self, room: float, neighbours: int) -> tuple[float, float]:
-        """Bytes on one GPU of a replica: all but the KV cache, and the cache."""
-        rollout, shape = self.config.rollout, self.shapes["actor"]
-        size = rollout.tensor_parallel
-        fixed = PROCESS + ENGINE + self.width * shape.parameters / size
-        token = 2 * shape.layers * max(shape.kv_heads // size, 1) * shape.head_size * self.width
-        longest = token * (self.longest + 256)
+    def roles(self, tokens: int, recompute: bool) -> dict[str, int]:
+        working = self.footprint.working
+        return {role: int(working(role, tokens, recompute)) for role in self.layout.trainers}
+
+    def cache(self, room: float) -> int:
+        """The KV cache: the user's size, or what a step can use, as far as there is `room`."""
+        rollout = self.config.rollout
+        for name, unit in zip(CACHE_ARGUMENTS, (1, self.token), strict=True):
+            if size := rollout.engine_args.get(name):
+                return int(size) * unit
         if rollout.memory_fraction is not None:
-            cache = rollout.memory_fraction * self.capacity - fixed
-            if cache < longest:
-                raise InputError(
-                    f"rollout.memory_fraction={rollout.memory_fraction} leaves no room for the KV "
-                    f"cache: a replica needs {(fixed + longest) / GIB:.1f} GiB of each "
-                    f"{self.capacity / GIB:.0f} GiB GPU. Raise it, or rollout.tensor_parallel"
-                )
-            return fixed, cache
-        samples = self.config.data.prompts_per_step * rollout.samples_per_prompt
-        wanted = longest * max(samples * (1 + rollout.max_staleness) / len(self.layout.replicas), 1)
-        least = max(longest, min(wanted, 0.1 * self.capacity / neighbours))
-        return fixed, max(least, min(wanted, 0.8 * (room - fixed)))
+            return max(int(rollout.memory_fraction * self.capacity - self.footprint.engine()), 0)
+        return int(min(self.cache_for(self.replies), max(self.cache_for(1), room)))
 
-    @property
-    def longest(self) -> int:
-        return self.config.data.max_prompt_tokens + self.config.rollout.max_new_tokens
+    def cramped(self, memory: Memory) -> bool:
+        """Whether the KV cache is so small that leaner training, or sleep, would be faster."""
+        share = 0.1 * self.capacity / max(engines for _, engines in self.tenants)
+        return memory.cache_bytes < min(share, self.cache(self.capacity))
 
-    def rank(self, role: str, tokens: int, recompute: bool) -> float:
-        """The peak of one rank."""
-        shape, width = self.shapes[role], self.width
-        samples = self.config.data.prompts_per_step * self.config.rollout.samples_per_prompt
-        tokens = min(max(tokens, self.longest), samples * self.longest)
-        tokens //= self.config.actor.sequence_parallel
-        layer = tokens * width * (12 * shape.hidden + 4 * shape.intermediate)  # Kept for backward.
-        head = 0 if role in ("critic", "reward") else (6 if self.compiled else 14) * HEAD_CHUNK
-        if role in ("reference", "reward"):
-            return PROCESS + self.frozen(role) + max(layer, head)
-        kept = tokens * width * shape.hidden if recompute else FRAGMENTED * layer
-        gradients = (4 + 2 * width) * shape.vocabulary * shape.hidden
-        buckets = 2 * self.config.sync.bucket_mib * 2**20 * (role == "actor")
-        buckets = min(buckets, width * shape.parameters)
-        passes = shape.layers * kept + max(layer, head) + gradients
-        return PROCESS + self.state(role) + buckets + passes
+    def cache_for(self, replies: int) -> int:
+        """Engines store keys in blocks, and keep some of those for themselves."""
+        rollout, prompt = self.config.rollout, self.config.data.max_prompt_tokens
+        groups = -(-replies // rollout.samples_per_prompt)
+        return self.token * (groups * prompt + replies * (rollout.max_new_tokens + 32) + 256)
 
-    def gathered(self, shape: Shape) -> float:
-        """What a sharded model holds whole during a pass: embeddings and two layers."""
-        return 2 * self.width * (shape.vocabulary * shape.hidden + shape.parameters / shape.layers)
+    def replies_in(self, cache: int) -> int:
+        return bisect.bisect(range(1, 2**24), cache, key=self.cache_for)
 
-    def frozen(self, role: str) -> float:
-        shape, ranks = self.shapes[role], len(self.layout.trainers[role])
-        whole = self.width * shape.parameters
-        if role == "reward" or not shards_reference(self.config, ranks):
-            return whole
-        return self.gathered(shape) + (0 if self.config.reference.offload else whole / ranks)
+    def gpu_shortages(self, memory: Memory, over: float) -> list[Shortage]:
+        found, peak = [], max(memory.bundle_bytes or [0])
+        if over:
+            parts = ", ".join(f"{role} {n / GIB:.0f}" for role, n in memory.role_bytes.items())
+            fatal, shape = peak > DOUBT * self.capacity, self.footprint.shapes["actor"]
+            text = (
+                f"model.path={self.config.model.path} ({shape.parameters / 1e9:.1f}B parameters) "
+                f"{'does' if fatal else 'may'} not fit: a GPU has {self.capacity / GIB:.0f} GiB "
+                f"and would need about {peak / GIB:.0f} ({parts})"
+            )
+            found.append(Shortage(text, over, fatal))
+        if (needed := self.cache_for(min(FEW_REPLIES, self.replies))) > memory.cache_bytes:
+            text = (
+                f"There is {'little' if memory.cache_replies else 'no'} room for the KV cache: its "
+                f"{memory.cache_bytes / GIB:.1f} GiB hold {memory.cache_replies} of the "
+                f"{self.footprint.longest}-token replies that the run allows"
+            )
+            fatal = memory.cache_bytes < self.token * self.footprint.longest
+            found.append(Shortage(text, needed - memory.cache_bytes, fatal))
+        return found
 
-    def state(self, role: str) -> float:
-        """Parameters, and 16 bytes for each trained one: fp32 copy, gradient and two moments."""
-        actor, shape = self.config.actor, self.shapes[role]
-        shards = actor.shard_size or len(self.layout.trainers[role])
-        trained = shape.parameters
-        if role == "actor" and (rank := self.config.model.lora_rank):
-            trained = rank * shape.layers * (11 * shape.hidden + 3 * shape.intermediate)
-        optimizer = 0 if actor.offload else 16 * trained / shards
-        weights = self.width * shape.parameters
-        if actor.backend == "fsdp":
-            frozen = 0 if actor.offload else self.width * (shape.parameters - trained) / shards
-            return optimizer + frozen + self.gathered(shape)
-        buckets = 6 * min(REDUCE_BUCKET, trained)
-        if actor.zero_stage == 2:
-            return optimizer + weights + buckets
-        return (
-            optimizer + buckets + self.gathered(shape) + (0 if actor.offload else weights / shards)
-        )
-
-    def refusal(self, memory: Memory) -> str:
-        roles, actor = memory.role_bytes or {}, self.config.actor
-        parts = ", ".join(f"{role} {size / GIB:.0f}" for role, size in roles.items())
-        remedies = ["more GPUs"]
-        if roles["rollout"] > self.usable:
-            weights = self.width * self.shapes["actor"].parameters
-            size = 2 ** int(weights / (0.7 * self.capacity)).bit_length()
-            remedies.append(f"rollout.tensor_parallel={size}")
-        if actor.backend == "deepspeed" and actor.zero_stage == 2:
-            remedies.append("actor.zero_stage=3")
-        remedies += ["actor.offload=true"] * (not actor.offload)
-        remedies += ["reference.offload=true"] * ("reference" in roles)
-        remedies += ["placement.sleep=true"] * bool(
-            not memory.sleep and self.layout.beside_rollout()
-        )
-        remedies += ["model.lora_rank=16"] * (not self.config.model.lora_rank)
-        return (
-            f"model.path={self.config.model.path} ({self.shapes['actor'].parameters / 1e9:.1f}B "
-            f"parameters) does not fit: a GPU has {self.capacity / GIB:.0f} GiB and would need "
-            f"about {self.peak(memory) / GIB:.0f} ({parts}). Try {', '.join(remedies)}"
-        )
-
-
-def shards_reference(config: Config, ranks: int) -> bool:
-    """The reference is sharded when the actor's parameters are, or to be offloaded."""
-    sharded = config.actor.backend == "fsdp" or config.actor.zero_stage == 3
-    return config.reference.offload or (sharded and ranks > 1)
+    def with_hosts(self, memory: Memory) -> Memory:
+        """Add each node's host memory. Only state on a GPU node is certain enough to refuse."""
+        footprint, cpu = self.footprint, self.footprint.device == "cpu"
+        swapped = self.layout.beside_rollout() if memory.sleep and not cpu else []
+        held = {
+            role: footprint.on_host(role, role in swapped and role != "reward")
+            + memory.role_bytes[role] * cpu
+            for role in self.layout.trainers
+        }
+        state: Counter[Node] = Counter()
+        processes: Counter[Node] = Counter()
+        for node, (roles, engines) in zip(self.layout.nodes, self.tenants, strict=True):
+            state[node] += int(sum(map(held.__getitem__, roles)))
+            state[node] += engines * memory.role_bytes["rollout"] * cpu
+            processes[node] += len(roles) + 2 * engines
+        total = {n: int(state[n] + processes[n] * HOST_PROCESS[footprint.device]) for n in state}
+        lack = {n: need - n.host_bytes for n, need in total.items() if n.host_bytes}
+        shortages = list(memory.shortages)
+        if lack and lack[node := max(lack, key=lack.__getitem__)] > 0:
+            size = total[node] - lack[node]
+            text = (
+                f"Node {node.address} has {size / GIB:.0f} GiB of host memory and would need about "
+                f"{total[node] / GIB:.0f}, of which {state[node] / GIB:.0f} are models' state"
+            )
+            shortages.append(Shortage(text, lack[node], not cpu and state[node] > DOUBT * size))
+        return replace(memory, host_bytes=total, shortages=shortages)

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from typing import Any
 
 from rlhf.errors import InputError
 
@@ -20,21 +21,26 @@ class Node:
     busy_gpus: int = 0
     gpu_bytes: int | None = None
     """The memory of one GPU. None if there is no hardware, whatever Ray was told."""
+    host_bytes: int | None = None
 
 
 class ShortOfResources(InputError):
     """A layout that more free CPUs or GPUs would make possible."""
 
-    def __init__(self, message: str, bundles: int, gpu: bool) -> None:
+    def __init__(self, message: str, bundles: int, gpu: bool, smaller: dict[str, Any]) -> None:
+        """`smaller` holds overrides for a layout that these nodes may have room for."""
         super().__init__(message)
-        self.bundles, self.gpu = bundles, gpu
+        self.bundles, self.gpu, self.smaller = bundles, gpu, smaller
 
 
 def described(text: str) -> list[Node]:
     """The nodes that `cluster.describe` names, each with 8 CPUs a GPU."""
-    match = re.fullmatch(r"([1-9]\d*)x([1-9]\d*)x([1-9]\d*)", text.lower())
+    match = re.fullmatch(r"([1-9]\d*)x([1-9]\d*)x([1-9]\d*)(?:x([1-9]\d*))?", text.lower())
     if not match:
-        raise InputError(f"cluster.describe={text}: write NODESxGPUSxGIB, such as 2x8x80")
-    count, gpus, gib = map(int, match.groups())
+        raise InputError(
+            f"cluster.describe={text}: write NODESxGPUSxGIB, such as 2x8x80; or, with a node's GiB "
+            "of host memory, 2x8x80x1024"
+        )
+    count, gpus, gib, host = map(int, match.groups("0"))
     names = [f"node{i:0{len(str(count - 1))}}" for i in range(count)]
-    return [Node(name, name, 8 * gpus, gpus, gpu_bytes=gib * GIB) for name in names]
+    return [Node(name, name, 8 * gpus, gpus, 0, 0, gib * GIB, host * GIB or None) for name in names]

@@ -1,14 +1,17 @@
 """The plan: every choice left open by the config, as a pure function of config and cluster."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rlhf.cluster import memory as memory_model
+from rlhf.cluster import remedies
+from rlhf.cluster.footprint import Footprint
 from rlhf.cluster.layout import Layout, lay_out
 from rlhf.cluster.memory import Memory
-from rlhf.cluster.nodes import Node
-from rlhf.config.schema import Config
+from rlhf.cluster.nodes import Node, ShortOfResources
+from rlhf.config.modes import only_evaluates
+from rlhf.config.schema import ActorConfig, Config, PlacementConfig
 from rlhf.errors import InputError
-from rlhf.models import Shape
+from rlhf.models import DTYPES, Shape
 
 
 @dataclass(frozen=True)
@@ -20,16 +23,42 @@ class Plan:
     dtype: str
     engine: str
     transports: list[str]
-    """One for each replica."""
+    """One for each replica; none if the run only evaluates."""
     overlap: bool
     """Whether training runs while replies are still being generated."""
     compile: bool
+    warning: str | None = None
+    """What memory may be short of, and a remedy."""
 
 
 def make_plan(config: Config, nodes: list[Node], shapes: dict[str, Shape]) -> Plan:
     """`shapes` holds the model of the actor and of every other role that the run needs."""
+
+    def missing(changed: Config, found: list[Node]) -> float:
+        return memory_model.missing(_plan(changed, found, shapes).memory)
+
+    try:
+        plan = _plan(config, nodes, shapes)
+    except ShortOfResources as short:
+        if short.smaller:
+            short.args = (f"{short}. {remedies.describe(config, nodes, missing, short.smaller)}",)
+        raise
+    if not (shortages := plan.memory.shortages):
+        return plan
+    texts = [shortage.text for shortage in shortages]
+    message = ". ".join([*texts, remedies.describe(config, nodes, missing, {})])
+    if any(shortage.fatal for shortage in shortages):
+        raise InputError(message)
+    return replace(plan, warning=message)
+
+
+def _plan(config: Config, nodes: list[Node], shapes: dict[str, Shape]) -> Plan:
+    roles = list(shapes)
+    if only_evaluates(config):
+        config = replace(config, actor=ActorConfig(), placement=PlacementConfig())
+        roles = [role for role in roles if role == "reward"]
     _check_heads(config, shapes)
-    layout = lay_out(config, nodes, [role for role in shapes if role != "actor"])
+    layout = lay_out(config, nodes, roles)
     _check_ranks(config, layout)
     device = "cuda" if layout.gpu and any(node.gpu_bytes for node in layout.nodes) else "cpu"
     cuda = device == "cuda"
@@ -40,9 +69,12 @@ def make_plan(config: Config, nodes: list[Node], shapes: dict[str, Shape]) -> Pl
             f"rollout.tensor_parallel={config.rollout.tensor_parallel}: the transformers engine "
             "runs on one device. Use rollout.engine=vllm or sglang, or rollout.tensor_parallel=1"
         )
-    transports = _transports(config, layout, cuda)
+    transports = _transports(config, layout, cuda) if "actor" in roles else []
     compiled = _compile(config, shapes, cuda)
-    memory = memory_model.choose(config, layout, shapes, dtype, compiled)
+    ranks = {role: len(bundles) for role, bundles in layout.trainers.items()}
+    ranks["rollout"] = len(layout.replicas)
+    footprint = Footprint(config, shapes, ranks, device, DTYPES[dtype].itemsize, compiled)
+    memory = memory_model.choose(footprint, layout)
     overlap = _overlap(config, layout, memory, cuda)
     return Plan(layout, memory, device, dtype, engine, transports, overlap, compiled)
 
@@ -54,14 +86,14 @@ def _check_heads(config: Config, shapes: dict[str, Shape]) -> None:
     if size not in possible:
         raise InputError(
             f"rollout.tensor_parallel={size} does not divide the model's {heads} attention heads "
-            f"and {kv} key-value heads. These would work: {possible}"
+            f"and {kv} key-value heads. These do: {possible}"
         )
     size = config.actor.sequence_parallel
     for role in ("actor", "critic", "reference"):
         if role in shapes and (heads := shapes[role].heads) % size:
             raise InputError(
                 f"actor.sequence_parallel={size} does not divide the {role}'s {heads} attention "
-                f"heads. These would work: {[n for n in range(1, heads + 1) if not heads % n]}"
+                f"heads. These do: {[n for n in range(1, heads + 1) if not heads % n]}"
             )
 
 
@@ -80,6 +112,12 @@ def _transports(config: Config, layout: Layout, cuda: bool) -> list[str]:
     asked, actor = config.sync.transport, layout.trainers["actor"]
     if asked == "nccl" and not cuda:
         raise InputError("sync.transport=nccl needs GPUs, and this run has none. Use gloo or auto")
+    unfit, usual = ("gloo", "nccl") if cuda else ("nccl", "gloo")
+    if asked == "ray" and config.sync.ray_backend == unfit:
+        raise InputError(
+            f"sync.ray_backend={unfit} cannot move tensors that are on {'GPUs' if cuda else 'CPUs'}"
+            f", as this run's are. Use {usual} or nixl"
+        )
     served = set(actor)
     occupied, chosen = {actor[0]}, []  # The group's first rank is the actor's first.
     for number, bundles in enumerate(layout.replicas):
@@ -123,6 +161,7 @@ def _compile(config: Config, shapes: dict[str, Shape], cuda: bool) -> bool:
     actor, rollout = config.actor, config.rollout
     if actor.compile is not None:
         return actor.compile
-    tokens = config.data.prompts_per_step * rollout.samples_per_prompt * rollout.max_new_tokens
+    group = config.data.max_prompt_tokens + rollout.samples_per_prompt * rollout.max_new_tokens
+    tokens = config.data.prompts_per_step * group
     plain = actor.backend == "deepspeed" and actor.zero_stage == 2 and actor.sequence_parallel == 1
     return cuda and plain and tokens * shapes["actor"].parameters > 1e14

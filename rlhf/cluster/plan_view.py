@@ -28,7 +28,9 @@ def as_dict(plan: Plan, devices: list[Device] | None = None) -> dict[str, Any]:
     for number, members in enumerate(layout.replicas):
         for rank, bundle in enumerate(members):
             name = f"rollout {number}" + f".{rank}" * (len(members) > 1)
-            bundles[bundle]["roles"].append(f"{name} ({plan.transports[number]})")
+            bundles[bundle]["roles"].append(
+                f"{name} ({plan.transports[number]})" if plan.transports else name
+            )
     return {
         "device": plan.device,
         "dtype": plan.dtype,
@@ -38,10 +40,13 @@ def as_dict(plan: Plan, devices: list[Device] | None = None) -> dict[str, Any]:
         "micro_batch_tokens": memory.micro_batch_tokens,
         "gradient_checkpointing": memory.gradient_checkpointing,
         "compile": plan.compile,
-        "proofs": PROOFS,
+        "proofs": PROOFS if plan.transports else None,
         "transports": plan.transports,
         "roles": layout.trainers | {"rollout": layout.replicas},
-        "estimated_gib": {r: round(b / GIB, 1) for r, b in (memory.role_bytes or {}).items()},
+        "estimated_gib": {r: round(b / GIB, 1) for r, b in memory.role_bytes.items()},
+        "kv_cache": {"gib": round(memory.cache_bytes / GIB, 1), "replies": memory.cache_replies},
+        "host_gib": {node.id: round(size / GIB, 1) for node, size in memory.host_bytes.items()},
+        "warning": plan.warning,
         "bundles": bundles,
     }
 
@@ -56,13 +61,36 @@ def as_text(plan: Plan, devices: list[Device] | None = None) -> str:
     table = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     turns = "take turns" + " and swap memory" * plan.memory.sleep
     extras = ", recomputed" * plan.memory.gradient_checkpointing + ", compiled" * plan.compile
+    work = (
+        f"generation and training {'overlap' if plan.overlap else turns}; micro-batches of "
+        f"{plan.memory.micro_batch_tokens} tokens{extras}"
+    )
     lines = [
-        f"Plan: {plan.engine} engine, {plan.dtype} on {plan.device}; generation and training "
-        f"{'overlap' if plan.overlap else turns}; micro-batches of "
-        f"{plan.memory.micro_batch_tokens} tokens{extras}",
+        f"Plan: {plan.engine} engine, {plan.dtype} on {plan.device}; "
+        + (work if plan.transports else "evaluation only"),
         *table,
-        f"  Sync proof: {PROOFS}",
+        *_memory_lines(plan),
+        *[f"  Sync proof: {PROOFS}"] * bool(plan.transports),
     ]
     if plan.layout.gpu and plan.device == "cpu":
         lines.append("  Ray counts GPUs, but nvidia-smi finds none: every role computes on CPUs")
-    return "\n".join(lines)
+    return "\n".join(lines + [f"Warning: {plan.warning}"] * bool(plan.warning))
+
+
+def _memory_lines(plan: Plan) -> list[str]:
+    memory = plan.memory
+    roles = ", ".join(f"{role} {size / GIB:.1f}" for role, size in memory.role_bytes.items())
+    lines = [f"  GiB for one rank of each role: {roles}"]
+    if plan.device == "cuda":
+        lines.append(
+            f"  KV cache: {memory.cache_bytes / GIB:.1f} GiB on each of a replica's GPUs, for "
+            f"{memory.cache_replies} replies of full length"
+        )
+    alike: dict[str, list[str]] = {}
+    for node, size in memory.host_bytes.items():
+        limit = f" of {node.host_bytes / GIB:.0f}" if node.host_bytes else ""
+        alike.setdefault(f"{size / GIB:.0f}{limit} GiB", []).append(node.address)
+    for size_text, names in alike.items():
+        more = f" and {len(names) - 4} more" * (len(names) > 4)
+        lines.append(f"  Host memory: {size_text} on {', '.join(names[:4])}{more}")
+    return lines

@@ -39,29 +39,35 @@ def survey() -> list[Node]:
         id, total = node["NodeID"], node["Resources"]
         cpus, gpus = (int(available.get(id, {}).get(name, 0)) for name in ("CPU", "GPU"))
         busy = int(total.get("CPU", 0)) - cpus, int(total.get("GPU", 0)) - gpus
-        nodes.append(Node(id, node["NodeManagerAddress"], cpus, gpus, *busy, sizes.get(id)))
+        host = int(total.get("memory", 0) + total.get("object_store_memory", 0))
+        nodes.append(Node(id, node["NodeManagerAddress"], cpus, gpus, *busy, sizes.get(id), host))
     return nodes
 
 
 def when_ready(plan: Callable[[list[Node]], T], timeout_s: float, say: Callable[[str], None]) -> T:
     """Plan for the live cluster. A shortage is waited out only if it can pass."""
-    began, told = time.monotonic(), -60.0
-    while True:
-        nodes = survey()
-        try:
-            return plan(nodes)
-        except ShortOfResources as short:
-            waited = time.monotonic() - began
-            most = state.state.get_max_resources_from_cluster_config() or {}
-            grows = most.get("GPU" if short.gpu else "CPU", 0) >= short.bundles
-            busy = any(node.busy_cpus or node.busy_gpus for node in nodes)
-            if waited >= min(timeout_s, float("inf") if grows else RELEASE_S * busy):
-                raise
-            if grows and waited - told >= 30:
-                request_resources(bundles=[{"CPU": 1, "GPU": int(short.gpu)}] * short.bundles)
-                say(f"Waiting for the cluster to grow ({waited:.0f} of {timeout_s:.0f} s): {short}")
-                told = waited
-            time.sleep(1)
+    began, told = time.monotonic(), None
+    try:
+        while True:
+            nodes = survey()
+            try:
+                return plan(nodes)
+            except ShortOfResources as short:
+                waited = time.monotonic() - began
+                most = state.state.get_max_resources_from_cluster_config() or {}
+                grows = most.get("GPU" if short.gpu else "CPU", 0) >= short.bundles
+                busy = any(node.busy_cpus or node.busy_gpus for node in nodes)
+                if waited >= min(timeout_s, float("inf") if grows else RELEASE_S * busy):
+                    raise
+                if grows and (told is None or waited - told >= 30):
+                    told = waited
+                    request_resources(bundles=[{"CPU": 1, "GPU": int(short.gpu)}] * short.bundles)
+                    progress = f"{waited:.0f} of {timeout_s:.0f} s"
+                    say(f"Waiting for the cluster to grow ({progress}): {short}")
+                time.sleep(1)
+    finally:
+        if told is not None:  # A request outlives the run, and would keep idle nodes for good.
+            request_resources(bundles=[])
 
 
 def working_dir() -> str | None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
-from rlhf.cluster import devices
+from rlhf.cluster import allocator, devices
 from rlhf.errors import RunError
 
 DEVICE_ARGUMENT = 6
@@ -20,7 +20,8 @@ class SharedBuffer:
 
     def __init__(self, size: int, device: torch.device) -> None:
         if device.type == "cuda":
-            self.tensor = torch.zeros(size, dtype=torch.uint8, device=device)
+            with allocator.shareable():
+                self.tensor = torch.zeros(size, dtype=torch.uint8, device=device)
         else:  # Unlike /dev/shm, this has no size limit in a container and leaves no file.
             self._path = f"/proc/{os.getpid()}/fd/{os.memfd_create('rlhf-sync')}"
             self.tensor = torch.from_file(self._path, True, size, dtype=torch.uint8)

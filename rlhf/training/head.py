@@ -6,10 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from rlhf.cluster.memory import HEAD_CHUNK
+from rlhf.cluster.footprint import HEAD_CHUNK
 from rlhf.training.compiling import for_all_lengths
-
-CPU_CHUNK = 2**23
 
 
 def _scores(logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -100,7 +98,7 @@ class Head(nn.Module):
     def chunks(self, hidden: Tensor) -> list[slice]:
         """Equal in size, since a last chunk of one row would be compiled anew."""
         rows = len(hidden)
-        most = max((HEAD_CHUNK if hidden.is_cuda else CPU_CHUNK) // self.vocabulary, 1)
+        most = max(HEAD_CHUNK[hidden.device.type] // self.vocabulary, 1)
         count = -(-rows // most)
         return [slice(rows * n // count, rows * (n + 1) // count) for n in range(count)]
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from rlhf.algorithms import objective
 from rlhf.algorithms.algorithm import Algorithm
 from rlhf.checkpoints import export, shards
-from rlhf.cluster.memory import shards_reference
+from rlhf.cluster.footprint import shards_reference
 from rlhf.payloads import fetch
 from rlhf.samples import Batch, Payload, SampleId
 from rlhf.sync.sender import Sender

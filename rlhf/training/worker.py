@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rlhf.cluster import stores
+from rlhf.cluster import allocator, stores
 from rlhf.cluster.host import Seat
 from rlhf.cluster.nodes import GIB
 from rlhf.cluster.plan import Plan
@@ -31,7 +31,7 @@ class Worker:
         self.seat, self.config, self.plan, self.source = seat, config, plan, source
         self.device = torch.device("cuda:0" if plan.device == "cuda" else "cpu")
         self.setup = Setup(config.actor, self.device, DTYPES[plan.dtype])
-        self._stash = Stash()
+        self._stash = Stash(self.device)
         self._timeout_s = max(config.run.stall_s, config.cluster.timeout_s)
 
     def build(self) -> None:
@@ -47,6 +47,7 @@ class Worker:
         seat, timeout = self.seat, self._timeout_s
         os.environ.update(RANK=str(seat.rank), WORLD_SIZE=str(seat.size), LOCAL_RANK="0")
         if self.device.type == "cuda":
+            allocator.prefer_expansion()
             torch.cuda.set_device(self.device)
         dist.init_process_group(
             "nccl" if self.device.type == "cuda" else "gloo",

@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from planned import HUGE, MEDIUM, SEVEN, SMALL, plan
 
 from rlhf.cluster import plan_view
 from rlhf.cluster.nodes import GIB, Node, described
@@ -14,24 +15,6 @@ from rlhf.cluster.plan import make_plan
 from rlhf.config.compose import compose
 from rlhf.config.schema import Config
 from rlhf.errors import InputError
-from rlhf.models import Shape
-
-
-def shape(billions, layers, hidden, intermediate, heads, kv_heads):
-    sizes = layers, hidden, intermediate, heads, kv_heads, hidden // heads, 151936, 32768
-    return Shape({}, int(billions * 1e9), *sizes)
-
-
-SMALL = shape(0.5, 24, 896, 4864, 14, 2)
-MEDIUM = shape(1.5, 28, 1536, 8960, 12, 2)
-SEVEN = shape(7.6, 28, 3584, 18944, 28, 4)
-HUGE = shape(72, 80, 8192, 29568, 64, 8)
-
-
-def plan(nodes, overrides="", model=MEDIUM):
-    config = compose(["data.train=any.jsonl", *overrides.split()])
-    nodes = described(nodes) if isinstance(nodes, str) else nodes
-    return make_plan(config, nodes, {"actor": model, "reference": model})
 
 
 def test_one_gpu_overlaps_and_syncs_by_ipc():
@@ -45,16 +28,6 @@ def test_shared_gpus_take_turns_and_sleep_only_if_they_must():
     assert roomy.layout.trainers["actor"] == list(range(8)) and len(roomy.layout.replicas) == 8
     assert not roomy.overlap and not roomy.memory.sleep
     assert tight.memory.sleep
-
-
-@pytest.mark.parametrize(("tokens", "actor_gib", "gpu_gib"), [(4096, 40, 68), (8192, 56.9, 79.1)])
-def test_the_estimate_covers_what_an_h100_measured(tokens, actor_gib, gpu_gib):
-    workload = "data.max_prompt_tokens=512 rollout.max_new_tokens=1024 placement.sleep=false"
-    settings = f"{workload} actor.gradient_checkpointing=false actor.micro_batch_tokens={tokens}"
-    memory = plan("1x1x79", settings).memory
-    assert actor_gib < memory.role_bytes["actor"] / GIB < 1.1 * actor_gib
-    assert memory.bundle_bytes[0] / GIB == pytest.approx(gpu_gib, rel=0.05)
-    assert plan("1x1x79", workload).memory.micro_batch_tokens == 7168
 
 
 def test_split_gives_each_side_a_half():
@@ -80,6 +53,7 @@ FEW_CPUS = [Node("a", "a", 2, 4, gpu_bytes=80 * GIB)]
         ("1x1x80", "placement=split", "needs 2 GPUs, but 1 are free"),
         ("1x4x80", "actor.ranks=8", "needs 8 GPUs, but 4 are free"),
         ("1x4x80", "cluster.gpus=8", "needs 8 GPUs, but 4 are free"),
+        ("1x2x80", "actor.bundles=[0,1,2]", "needs 3 GPUs, but 2 are free"),
         (CPUS, "actor.ranks=4", "needs 4 CPUs, but 2 are free"),
         (FEW_CPUS, "actor.ranks=4", "only 2 of 4 GPUs have one"),
         ("4x2x80", "rollout.tensor_parallel=4", "must fit one node"),
@@ -110,6 +84,8 @@ def test_a_shortage_names_the_numbers_and_a_layout_that_works(nodes, overrides, 
         ("1x1x80", "rollout.memory_fraction=0.02", "no room for the KV cache"),
         ("1x1x80", "cluster.gpus=1 actor.ranks=2", "but cluster.gpus=1"),
         (CPUS, "sync.transport=nccl", "needs GPUs"),
+        (CPUS, "sync.transport=ray sync.ray_backend=nccl", "on CPUs.*Use gloo"),
+        ("1x2x80", "placement=split sync.transport=ray sync.ray_backend=gloo", "Use nccl"),
         (CPUS, "cluster.gpus=1", "1 GPUs, but 0 are free"),
         (CPUS, "rollout.tensor_parallel=2", "runs on one device"),
         ([Node("a", "a", 8, 0, busy_gpus=2)], "", r"0 are free \(2 in use\)"),
@@ -120,10 +96,11 @@ def test_impossible_layouts_are_refused(nodes, overrides, message):
         plan(nodes, overrides)
 
 
-def test_a_model_that_cannot_fit_is_refused_with_remedies_that_work():
-    with pytest.raises(InputError, match=r"72.0B.*80 GiB.*tensor_parallel=4.*zero_stage=3"):
-        plan("1x8x80", model=HUGE)
-    assert plan("1x8x80", "rollout.tensor_parallel=4 actor.zero_stage=3 actor.offload=true", HUGE)
+def test_evaluating_alone_plans_no_trainer():
+    made = plan("1x8x80", "run.steps=0 placement=split rollout.tensor_parallel=4", HUGE)
+    assert not made.layout.trainers and len(made.layout.replicas) == 2
+    assert not made.warning and "evaluation only" in plan_view.as_text(made)
+    assert len(plan("1x8x80", "run.steps=0 rollout.bundles=[3,5]").layout.nodes) == 2
 
 
 @settings(max_examples=1500)

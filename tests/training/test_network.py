@@ -50,7 +50,7 @@ def random_rows(seed):
     ],
 )
 def test_values_and_gradients_equal_the_models_own(one_rank, monkeypatch, kind, changes, packs):
-    monkeypatch.setattr(head, "CPU_CHUNK", 320 * 7)
+    monkeypatch.setitem(head.HEAD_CHUNK, "cpu", 320 * 7)
     model, rows = tiny.model(kind, **changes), random_rows(0)
     samples = [{"ids": row.ids.tolist(), "mask": row.mask.tolist()} for row in rows]
     expected = [

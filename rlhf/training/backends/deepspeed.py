@@ -10,7 +10,7 @@ import torch.distributed as dist
 from omegaconf import OmegaConf
 from torch import Tensor
 
-from rlhf.cluster.memory import REDUCE_BUCKET
+from rlhf.cluster.footprint import REDUCE_BUCKET
 from rlhf.training.backends import STATE, Setup, adamw, moments, set_steps, start_adam
 from rlhf.training.backends.gradient_sum import GradientSum
 from rlhf.training.network import Network
@@ -114,6 +114,7 @@ def _config(setup: Setup, trained: int) -> dict[str, Any]:
         "managed_gradient_accumulation": False,
         "gradient_clipping": actor.max_grad_norm,
         "bf16": {"enabled": setup.dtype == torch.bfloat16, "check_grad_overflow": True},
+        "communication_data_type": "fp32",  # Or rounding would grow with the ranks.
         "data_types": {"grad_accum_dtype": "fp32"},
         "zero_optimization": zero,
         "timers": {"throughput": {"enabled": False}},  # It waits for the GPU before every pass.

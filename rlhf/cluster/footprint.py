@@ -1,0 +1,172 @@
+"""The bytes that one rank of each role holds, on its device and on the host."""
+
+from dataclasses import dataclass
+
+from rlhf.cluster.nodes import GIB
+from rlhf.config.schema import Config
+from rlhf.models import Shape
+
+CUDA_CONTEXT = 0.9 * GIB
+"""With its libraries' work spaces."""
+HOST_PROCESS = {"cuda": 2 * GIB, "cpu": 0.6 * GIB}
+"""A worker's interpreter and libraries."""
+HEAD_CHUNK = {"cuda": 2**27, "cpu": 2**23}
+"""Logits that the trainer computes at once."""
+REDUCE_BUCKET = 10**8
+"""Gradient elements that DeepSpeed reduces at once."""
+PREFILL_TOKENS = 8192
+"""Tokens that an engine reads at once."""
+ENGINE_GRAPHS = 0.8 * GIB
+SLACK = 1.04
+"""The allocator's pages that tensors fill only in part."""
+
+
+def shards_reference(config: Config, ranks: int) -> bool:
+    """The reference is sharded when the actor's parameters are, or to be offloaded."""
+    sharded = config.actor.backend == "fsdp" or config.actor.zero_stage == 3
+    return config.reference.offload or (sharded and ranks > 1)
+
+
+def concurrency(config: Config, replicas: int) -> int:
+    """Requests that one replica runs at once."""
+    rollout = config.rollout
+    samples = config.data.prompts_per_step * rollout.samples_per_prompt
+    return min(max(-(-samples * (1 + rollout.max_staleness) // replicas), 32), 1024)
+
+
+def cache_per_token(shape: Shape, tensor_parallel: int, width: int) -> int:
+    """One token's keys and values, on one GPU of a replica."""
+    return 2 * shape.layers * max(shape.kv_heads // tensor_parallel, 1) * shape.head_size * width
+
+
+def kept_per_token(shape: Shape, width: int, compiled: bool) -> int:
+    """What one layer keeps of a token for the backward pass."""
+    attention = 2 * (shape.heads + shape.kv_heads) * shape.head_size
+    normalised = shape.normalised or 2 * shape.hidden
+    if compiled:
+        return width * (2 * normalised + attention + 3 * shape.intermediate)
+    return (8 + width) * normalised + width * (attention + 4 * shape.intermediate)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    config: Config
+    shapes: dict[str, Shape]
+    ranks: dict[str, int]
+    """Of each role; for `rollout`, its replicas."""
+    device: str
+    width: int
+    """Bytes of a number in the compute type."""
+    compiled: bool
+
+    @property
+    def longest(self) -> int:
+        return self.config.data.max_prompt_tokens + self.config.rollout.max_new_tokens
+
+    @property
+    def context(self) -> float:
+        return CUDA_CONTEXT * (self.device == "cuda")
+
+    def working(self, role: str, tokens: int, recompute: bool) -> float:
+        """The peak of a trainer's rank, with micro-batches of `tokens`."""
+        config, shape = self.config, self.shapes[role]
+        prompt, reply = config.data.max_prompt_tokens, config.rollout.max_new_tokens
+        step = config.data.prompts_per_step * config.rollout.samples_per_prompt * (prompt + reply)
+        tokens = min(max(tokens, self.longest), step) // config.actor.sequence_parallel
+        layer = tokens * kept_per_token(shape, self.width, self.compiled)
+        logits = HEAD_CHUNK[self.device] * (role in ("actor", "reference"))
+        head = (6 if self.compiled else 18) * logits + 3 * self.width * tokens * shape.hidden
+        busy = max(layer, head)
+        if trained := self._trained(role):
+            kept = tokens * self.width * shape.hidden if recompute else layer
+            embedding = shape.vocabulary * shape.hidden * (trained == shape.parameters)
+            passes = shape.layers * kept + max(layer * (1 + recompute), head)
+            gradient = 4 * trained / self._shards(role) * (not config.actor.offload)
+            update = 1.5 * gradient * (config.actor.backend == "deepspeed")
+            busy = gradient + max(passes + (4 + self.width) * embedding, update)
+            busy += 8 * min(REDUCE_BUCKET, trained) * (config.actor.backend == "deepspeed")
+        held = self._weights(role) + self._optimizer(role) + self._gathered(role)
+        return self.idle(role) + SLACK * (held + busy)
+
+    def idle(self, role: str) -> float:
+        """What a trainer's rank keeps on the device when its state is swapped out."""
+        collectives = self.context * (self.ranks[role] > 1)
+        return self.context + collectives + 2 * self._bucket() * (role == "actor")
+
+    def syncing(self, role: str) -> float:
+        """What a trainer's rank holds while it is swapped out as far as a sync allows."""
+        if role != "actor":
+            return self.idle(role)
+        return self.idle(role) + self._weights(role) + 2 * self._bucket()
+
+    def engine(self) -> float:
+        """One GPU of a replica, without its KV cache."""
+        shape, size = self.shapes["actor"], self.config.rollout.tensor_parallel
+        weights = self.width * shape.parameters / size
+        if self.device != "cuda":
+            return weights
+        prefill = PREFILL_TOKENS * self.width * (6 * shape.hidden + 3 * shape.intermediate / size)
+        sampler = 14 * shape.vocabulary * concurrency(self.config, self.ranks["rollout"])
+        return self.engine_asleep() + weights + prefill + sampler
+
+    def engine_asleep(self) -> float:
+        return self.context * min(self.config.rollout.tensor_parallel, 2) + ENGINE_GRAPHS
+
+    def on_host(self, role: str, swapped: bool) -> float:
+        """A trainer rank's state in host memory: offloaded, swapped out, and being saved."""
+        config, trained = self.config, self._trained(role)
+        total = (self._weights(role) + self._optimizer(role)) * swapped
+        if trained and config.run.keep_checkpoints:
+            total += 12 * trained / self.ranks[role]
+        if trained and config.actor.offload:
+            total += 20 * trained / self._shards(role)
+        if self._offloads_weights(role):
+            total += self.width * self.shapes[role].parameters / self._shards(role)
+        return total
+
+    def _trained(self, role: str) -> int:
+        shape, rank = self.shapes[role], self.config.model.lora_rank
+        if role == "actor" and rank:
+            return rank * shape.layers * (11 * shape.hidden + 3 * shape.intermediate)
+        return shape.parameters * (role in ("actor", "critic"))
+
+    def _shards(self, role: str) -> int:
+        return self.config.actor.shard_size or self.ranks[role]
+
+    def _sharded(self, role: str) -> bool:
+        if role == "reference":
+            return shards_reference(self.config, self.ranks[role])
+        actor = self.config.actor
+        return role != "reward" and (actor.backend == "fsdp" or actor.zero_stage == 3)
+
+    def _offloads_weights(self, role: str) -> bool:
+        section = self.config.reference if role == "reference" else self.config.actor
+        return self._sharded(role) and section.offload
+
+    def _weights(self, role: str) -> float:
+        """FSDP keeps a trained parameter in fp32 only."""
+        whole = self.width * self.shapes[role].parameters
+        if self.config.actor.backend == "fsdp":
+            whole += (4 - self.width) * self._trained(role)
+        if not self._sharded(role):
+            return whole
+        return 0 if self._offloads_weights(role) else whole / self._shards(role)
+
+    def _optimizer(self, role: str) -> float:
+        """Adam's two moments and, under DeepSpeed, an fp32 copy of the weights."""
+        actor = self.config.actor
+        each = 0 if actor.offload else 8 if actor.backend == "fsdp" else 12
+        return each * self._trained(role) / self._shards(role)
+
+    def _gathered(self, role: str) -> float:
+        """What a sharded model holds whole during a pass: embeddings and two layers."""
+        shape = self.shapes[role]
+        elements = shape.vocabulary * shape.hidden + shape.parameters / shape.layers
+        return 2 * self.width * elements * self._sharded(role)
+
+    def _bucket(self) -> float:
+        """A sync's bucket holds whole tensors, so it is at least as large as the embedding."""
+        shape = self.shapes["actor"]
+        asked = self.config.sync.bucket_mib * 2**20
+        largest = self.width * shape.vocabulary * shape.hidden
+        return min(max(asked, largest), self.width * shape.parameters)

@@ -1,0 +1,106 @@
+"""The memory estimate: what it counts, what it says, and that its remedies work."""
+
+import re
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from planned import FOURTEEN, HUGE, LARGE, MEDIUM, SEVEN, plan
+
+from rlhf.cluster import footprint, plan_view
+from rlhf.cluster.nodes import GIB
+from rlhf.errors import InputError
+from rlhf.models import Source
+from rlhf.training import inputs, lora
+from rlhf.training.network import Policy
+
+LONG = "rollout.max_new_tokens=32768 actor.zero_stage=3"
+
+
+def complaint(nodes, overrides, model):
+    try:
+        return plan_view.as_text(plan(nodes, overrides, model)).partition("Warning: ")[2]
+    except InputError as refusal:
+        return f"Refused: {refusal}"
+
+
+@pytest.mark.parametrize(
+    ("nodes", "overrides", "model", "expected"),
+    [
+        ("4x8x80", f"{LONG} rollout.tensor_parallel=4", LARGE, "not fit: a GPU has 80 GiB"),
+        ("4x8x80", f"{LONG} actor.sequence_parallel=2", LARGE, "KV cache: its .* hold 1 of"),
+        ("1x8x80", "", HUGE, r"Refused.*72\.7B parameters\) does not fit"),
+        ("1x1x80", "", SEVEN, "Refused.*does not fit"),
+        ("1x2x80", "", HUGE, "Refused.*On .* such nodes"),
+        (
+            "1x1x80",
+            "actor.micro_batch_tokens=65536 actor.gradient_checkpointing=false",
+            MEDIUM,
+            "fit",
+        ),
+        ("1x1x80", "rollout.memory_fraction=0.02", MEDIUM, "Refused.*no room for the KV cache"),
+        ("1x1x80", "rollout.engine_args.kv_cache_memory_bytes=80000000000", MEDIUM, "not fit"),
+        ("2x8x80x512", "", FOURTEEN, "has 512 GiB of host memory"),
+        ("1x8x80", "actor.ranks=16 rollout.tensor_parallel=4", LARGE, "Refused.*needs 16 GPUs"),
+        ("8x4x80", "rollout.tensor_parallel=8", HUGE, "Refused.*must fit one node"),
+    ],
+)
+def test_a_lack_of_memory_is_named_with_remedies_that_work(nodes, overrides, model, expected):
+    said = complaint(nodes, overrides, model)
+    assert re.search(expected, said)
+    remedies = re.findall(
+        r"\. (?:On (\d+) such nodes, )?((?:\S+=\S+ )*)(?:this config )?would work", said
+    )
+    assert remedies
+    for count, remedy in remedies:
+        larger = re.sub(r"^\d+", count, nodes) if count else nodes
+        assert not complaint(larger, f"{overrides} {remedy}", model)
+
+
+def test_sleep_does_not_hide_that_a_sync_needs_both_copies_of_the_weights():
+    settings = "model.lora_rank=16 placement.sleep=true"
+    assert "does not fit" in complaint("1x1x80", settings, LARGE)
+
+
+def test_the_plan_shows_memory_by_role_the_cache_in_replies_and_host_memory():
+    made = plan("2x8x80x1024", "data.max_prompt_tokens=4000 rollout.max_new_tokens=100")
+    text, token = plan_view.as_text(made), 2 * 28 * 2 * 128 * 2
+    assert re.search(r"each role: actor \d+\.\d, reference \d+\.\d, rollout \d+\.\d", text)
+    assert "for 32 replies of full length" in text
+    assert 1 < made.memory.cache_bytes / (token * (4 * 4000 + 32 * 100)) < 1.1
+    assert re.search(r"Host memory: \d+ of 1024 GiB on node0, node1", text)
+
+
+def test_host_memory_counts_what_sleep_swaps_out():
+    settings = "run.keep_checkpoints=0 placement.sleep="
+    asleep, awake = (plan("1x8x141", settings + x, SEVEN).memory for x in ("true", "false"))
+    swapped = sum(asleep.host_bytes.values()) - sum(awake.host_bytes.values())
+    assert swapped / GIB == pytest.approx(312, abs=1)  # Sixteen bf16 copies, and Adam's state.
+
+
+@pytest.mark.parametrize(
+    ("kind", "adapters"), [("llama", 0), ("llama", 8), ("qwen3", 0), ("gemma3_text", 0)]
+)
+def test_the_estimate_covers_what_a_layer_keeps_for_the_backward_pass(tmp_path, kind, adapters):
+    def kept(layers):
+        model = tiny.model(kind, num_hidden_layers=layers).bfloat16()
+        model.config.save_pretrained(tmp_path)
+        if adapters:
+            lora.add(model, adapters, None)
+        network, storages = Policy(model, 1.0), {}
+        network.use_packing(True)
+        weights = {p.untyped_storage().data_ptr() for p in network.parameters()}
+
+        def note(tensor):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        row = inputs.Row(np.arange(201), np.arange(201) >= 100, 100)
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            network(inputs.packed([row], torch.device("cpu")))
+        return sum(size for start, size in storages.items() if start not in weights) / 200
+
+    measured = -kept(2) + kept(3)
+    estimate = footprint.kept_per_token(Source("", str(tmp_path)).shape(), 2, compiled=False)
+    assert measured <= estimate < 1.3 * measured

@@ -1,0 +1,26 @@
+"""The shapes of Qwen2.5's sizes, and plans for them."""
+
+from rlhf.cluster.nodes import described
+from rlhf.cluster.plan import make_plan
+from rlhf.config.compose import compose
+from rlhf.models import Shape
+
+
+def shape(billions, layers, hidden, intermediate, heads, kv_heads):
+    sizes = layers, hidden, intermediate, heads, kv_heads, hidden // heads, 151936, 131072
+    return Shape({}, int(billions * 1e9), *sizes)
+
+
+SMALL = shape(0.494, 24, 896, 4864, 14, 2)
+MEDIUM = shape(1.544, 28, 1536, 8960, 12, 2)
+SEVEN = shape(7.615, 28, 3584, 18944, 28, 4)
+FOURTEEN = shape(14.77, 48, 5120, 13824, 40, 8)
+LARGE = shape(32.76, 64, 5120, 27648, 40, 8)
+HUGE = shape(72.7, 80, 8192, 29568, 64, 8)
+
+
+def plan(nodes, overrides="", model=MEDIUM):
+    config = compose(["data.train=any.jsonl", *overrides.split()])
+    nodes = described(nodes) if isinstance(nodes, str) else nodes
+    roles = ["actor", *["reference"] * (not config.model.lora_rank)]
+    return make_plan(config, nodes, dict.fromkeys(roles, model))
