@@ -54,7 +54,7 @@ class Trajectory:
     logprobs: list[float] = field(default_factory=list)
     finish_reason: str = "stop"
     reward: float | None = None
-    """Added to what `reward.function` gives."""
+    """Added to the other rewards. If there is none, None is a failure, never a 0."""
 
     @property
     def context(self) -> list[int]:
@@ -102,6 +102,8 @@ class Sample:
     """For every live token; or, if the payload has `advantages`, their mean."""
     parts: tuple[Any, ...] = ()
     """Object references, each to a `dict[SampleId, Payload]`, that together hold the payload."""
+    extras: dict[str, str] = field(default_factory=dict)
+    """Text that its rewards logged, for `samples/`."""
 
     @property
     def id(self) -> SampleId:

@@ -35,7 +35,7 @@ def _algorithm_faults(config: Config) -> Iterator[str]:
             f"algorithm.overlong_buffer={algorithm.overlong_buffer} must not exceed "
             f"rollout.max_new_tokens={rollout.max_new_tokens}"
         )
-    if config.reward.function is None and config.reward.model is None and not rollout.episode:
+    if not (config.reward.function or config.reward.model or rollout.episode):
         yield "Nothing gives a reward: set reward.function or reward.model"
 
 

@@ -7,7 +7,6 @@ import torch
 from rlhf.cluster.host import Seat
 from rlhf.cluster.plan import Plan
 from rlhf.config.schema import Config
-from rlhf.errors import RunError
 from rlhf.models import Source
 from rlhf.samples import Messages
 
@@ -24,7 +23,7 @@ class RewardModel:
         self._budget = plan.memory.micro_batch_tokens
 
     @torch.inference_mode()
-    def score(self, origin: str, prompt: str | Messages, completions: list[str]) -> list[float]:
+    def score(self, prompt: str | Messages, completions: list[str]) -> list[float]:
         """The model's one logit; or, with two labels, the log-odds of the second."""
         rows = [self._encode(prompt, completion) for completion in completions]
         pad = self._model.config.pad_token_id
@@ -38,8 +37,6 @@ class RewardModel:
                 ids.where(mask, pad or 0), attention_mask=mask.long()
             ).logits.float()
             scores += (logits[:, 0] if logits.shape[1] == 1 else logits.diff()[:, 0]).tolist()
-        if not all(map(math.isfinite, scores)):
-            raise RunError(f"reward.model gave the scores {scores} for {origin}")
         return scores
 
     def _encode(self, prompt: str | Messages, completion: str) -> list[int]:

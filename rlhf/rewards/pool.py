@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from rlhf.config.inputs import RewardConfig
 from rlhf.errors import InputError, RunError
 from rlhf.rewards.process import Process
 from rlhf.rewards.results import Outcome, failures, timed_out
-from rlhf.rewards.signatures import Call
+from rlhf.rewards.signatures import Call, TrainerState
 from rlhf.rewards.specs import terms
+from rlhf.rewards.totals import Part, Score, add_up, fault
 
 if TYPE_CHECKING:  # Reward processes import this package, and need no NumPy.
     from rlhf.samples import Prompt
@@ -20,22 +22,22 @@ if TYPE_CHECKING:  # Reward processes import this package, and need no NumPy.
 _log = logging.getLogger(__name__)
 _WARNINGS = 10
 _SHARED_GRACE_S = 1.0
-_ABSTAINED = Outcome(error="returned None, and no other reward scored the sample", misuse=False)
+_FIRST_STEP = TrainerState(global_step=0, max_steps=1)
 
 
 @dataclass
 class Attempt:
+    """One sample, as rewards read it."""
+
     prompt_text: str
     """The rendered prompt, decoded."""
     completion: str
     completion_ids: list[int]
+    decode_query: Callable[[], str] | None = None
+    """Decodes prompt and reply as one, with every special token. Few rewards need that."""
 
-
-@dataclass
-class Score:
-    total: float
-    parts: dict[str, float] = field(default_factory=dict)
-    """Each reward before its weight, if there are several, and their extra metrics."""
+    def query(self) -> str:
+        return self.decode_query() if self.decode_query else self.prompt_text + self.completion
 
 
 class RewardPool:
@@ -58,28 +60,35 @@ class RewardPool:
         self._styles: list[dict[str, bool]] = []
         self._skipped = 0
 
-    async def score(self, prompt: Prompt, attempts: list[Attempt]) -> list[Score | None]:
-        """One entry for each attempt: None if it failed and `reward.on_error=skip`."""
-        if not self._terms:
-            return [Score(0.0) for _ in attempts]
+    async def score(
+        self,
+        prompt: Prompt,
+        attempts: list[Attempt],
+        state: TrainerState = _FIRST_STEP,
+        others: Sequence[Awaitable[list[Part]]] = (),
+    ) -> list[Score | None]:
+        """One entry for each attempt: None if it has no score and `reward.on_error=skip`.
+
+        `others` are the rewards that are no functions. Each gives a part for every attempt.
+        """
         try:
             # A cancelled caller must not leave a process busy with calls that nobody times.
-            table = await asyncio.shield(self._outcomes(prompt, attempts))
+            table = await asyncio.shield(self._parts(prompt, attempts, state, others))
         except InputError as error:
             raise RunError(str(error)) from error
         scores: list[Score | None] = []
-        for attempt, outcomes in zip(attempts, table, strict=True):
-            fault = self._fault(prompt, outcomes)
-            scores.append(None if fault else self._combine(outcomes))
-            if fault and self._config.on_error == "stop":
+        for attempt, parts in zip(attempts, table, strict=True):
+            message = fault(parts, prompt.origin)
+            scores.append(None if message else add_up(parts))
+            if message and self._config.on_error == "stop":
                 raise RunError(
-                    f"{fault[0]}\nThe completion was {attempt.completion!r:.300}\n"
+                    f"{message}\nThe completion was {attempt.completion!r:.300}\n"
                     "Set reward.on_error=skip to leave such samples out"
                 )
-            if fault:
+            if message:
                 self._skipped += 1
                 if self._skipped <= _WARNINGS:
-                    _log.warning("Skipped a sample: %s", fault[0])
+                    _log.warning("Skipped a sample: %r", message)  # It may hold terminal escapes.
         return scores
 
     def close(self) -> None:
@@ -94,14 +103,22 @@ class RewardPool:
         self._processes = {process, *(other for other in self._processes if other.alive)}
         return process
 
-    async def _outcomes(self, prompt: Prompt, attempts: list[Attempt]) -> list[list[Outcome]]:
-        """For each attempt, the outcome of each reward."""
+    async def _parts(
+        self,
+        prompt: Prompt,
+        attempts: list[Attempt],
+        state: TrainerState,
+        others: Sequence[Awaitable[list[Part]]] = (),
+    ) -> list[list[Part]]:
+        """For each attempt, what each reward said."""
+        own = (self._apply(index, prompt, attempts, state) for index in range(len(self._terms)))
+        return [list(row) for row in zip(*await asyncio.gather(*own, *others), strict=True)]
+
+    async def _apply(
+        self, reward: int, prompt: Prompt, attempts: list[Attempt], state: TrainerState
+    ) -> list[Part]:
         if not self._styles:
             self._styles = await next(iter(self._processes)).ready()
-        rewards = (self._apply(index, prompt, attempts) for index in range(len(self._terms)))
-        return [list(row) for row in zip(*await asyncio.gather(*rewards), strict=True)]
-
-    async def _apply(self, reward: int, prompt: Prompt, attempts: list[Attempt]) -> list[Outcome]:
         style = self._styles[reward]
         calls = [
             Call(
@@ -112,14 +129,20 @@ class RewardPool:
                 [attempt.prompt_text for attempt in part],
                 [attempt.completion for attempt in part],
                 [attempt.completion_ids for attempt in part],
+                [attempt.query() for attempt in part if style["queries"]],
+                state,
             )
             for part in ([attempts] if style["grouped"] else [[one] for one in attempts])
             if part
         ]
-        if not style["async"]:
-            return await self._call_alone(calls)
-        replies = await asyncio.gather(*map(self._call_shared, calls))
-        return [outcome for reply in replies for outcome in reply]
+        if style["async"]:
+            replies = await asyncio.gather(*map(self._call_shared, calls))
+            outcomes = [outcome for reply in replies for outcome in reply]
+        else:
+            outcomes = await self._call_alone(calls)
+        term = self._terms[reward]
+        name = term.name if len(self._terms) > 1 else ""
+        return [Part(f"reward.function={term.spec}", name, term.weight, one) for one in outcomes]
 
     async def _call_alone(self, calls: list[Call]) -> list[Outcome]:
         """Send all calls at once. Each one's time starts when the one before it is answered."""
@@ -160,32 +183,16 @@ class RewardPool:
             reply = process.submit(call)
             limit = self._config.timeout_s + _SHARED_GRACE_S
             if await _arrives(reply, limit) and (result := reply.result()) is not None:
+                # What a cancelled call started ends only with its process, which takes no more.
+                late = result == timed_out(len(result), self._config.timeout_s)
+                if late and process is self._shared:
+                    self._shared = None
+                if process is not self._shared and process.idle:
+                    process.kill()
                 return result
             process.kill()
         # Some call blocked or ended the shared process. Calling again alone tells whose it was.
         return await self._call_alone([call])
-
-    def _fault(self, prompt: Prompt, outcomes: list[Outcome]) -> tuple[str, bool] | None:
-        """The first failure's message, and whether it lies in the set-up."""
-        for term, outcome in zip(self._terms, outcomes, strict=True):
-            outcome = outcome if any(outcomes) else _ABSTAINED
-            if "error" in outcome:
-                message = f"reward.function={term.spec} on {prompt.origin}: {outcome['error']}"
-                return message, outcome["misuse"]
-        return None
-
-    def _combine(self, outcomes: list[Outcome]) -> Score:
-        score = Score(0.0)
-        for term, outcome in zip(self._terms, outcomes, strict=True):
-            if not outcome:
-                continue
-            score.total += term.weight * outcome["value"]
-            if len(self._terms) == 1:
-                score.parts = outcome["metrics"]
-            else:
-                score.parts[term.name] = outcome["value"]
-                score.parts |= {f"{term.name}/{k}": v for k, v in outcome["metrics"].items()}
-        return score
 
 
 async def _arrives(reply: asyncio.Future[list[Outcome] | None], timeout_s: float) -> bool:
@@ -196,22 +203,33 @@ async def _arrives(reply: asyncio.Future[list[Outcome] | None], timeout_s: float
     return reply.done()
 
 
-def check(config: RewardConfig, prompt: Prompt, prompt_text: str) -> None:
-    """Try each reward once, with the row's answer as the completion.
+def check(
+    config: RewardConfig,
+    prompt: Prompt,
+    prompt_text: str,
+    end_token: str = "",
+    steps: int = _FIRST_STEP.max_steps,
+    episode: bool = False,
+) -> None:
+    """Try each function once, with the row's answer as the completion.
 
     Under `reward.on_error=skip`, a failure that another completion might not meet only warns.
+    With an `episode` or a reward model, which may score the sample, a None is no failure.
     """
     if not terms(config):
         return
     completion = "The answer is 1." if prompt.answer is None else str(prompt.answer)
+    attempt = Attempt(prompt_text, completion, [0], lambda: prompt_text + completion + end_token)
     pool = RewardPool(config, 1)
     try:
-        [outcomes] = asyncio.run(pool._outcomes(prompt, [Attempt(prompt_text, completion, [0])]))
+        [parts] = asyncio.run(pool._parts(prompt, [attempt], TrainerState(0, steps)))
     finally:
         pool.close()
-    misused = [outcome if outcome.get("misuse") else Outcome(value=0.0) for outcome in outcomes]
-    if fault := pool._fault(prompt, misused) or pool._fault(prompt, outcomes):
-        message = f"{fault[0]}\nThis was a trial with the completion {completion!r:.100}"
-        if fault[1] or config.on_error == "stop":
-            raise InputError(message)
-        _log.warning("%s", message)
+    failed = [part for part in parts if "error" in part.outcome]
+    misused = [part for part in failed if part.outcome["misuse"]]
+    message = fault(misused or parts, prompt.origin)
+    if message and (failed or not (episode or config.model)):
+        trial = f"This was a trial with the completion {completion!r:.100}"
+        if misused or config.on_error == "stop":
+            raise InputError(f"{message}\n{trial}")
+        _log.warning("%r\n%s", message, trial)  # It may hold terminal escapes.

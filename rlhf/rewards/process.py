@@ -52,7 +52,13 @@ class Process:
     @property
     def ending(self) -> str:
         code = self._child.returncode
-        return signal.strsignal(-code) or "" if code < 0 else f"exit status {code}"
+        number = -code if code < 0 else code - 128
+        known = number in signal.valid_signals()
+        return signal.strsignal(number) or "" if known else f"exit status {code}"
+
+    @property
+    def idle(self) -> bool:
+        return not self._replies
 
     async def ready(self) -> list[dict[str, bool]]:
         """Wait until the rewards are imported, and return how each must be called."""
@@ -81,9 +87,7 @@ class Process:
     def kill(self) -> None:
         """End the process, and all that it started."""
         if self.alive:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._child.pid, signal.SIGKILL)
-            self._child.communicate()
+            self._child.communicate()  # This closes its input, which the keeper waits for.
         if self._listener is None:
             self._socket.close()
 

@@ -2,7 +2,9 @@
 
 import math
 import numbers
-from collections.abc import Mapping
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from typing import Any, TypedDict
 
@@ -10,13 +12,46 @@ _SCORE_KEYS = ("rewards", "score", "reward")
 
 
 class Outcome(TypedDict, total=False):
-    """One reward's verdict on one sample. Empty if the reward does not apply to it."""
+    """One reward's verdict on one sample. With no value and no error, it does not apply."""
 
     value: float
     metrics: dict[str, float]
+    extras: dict[str, str]
     error: str
     misuse: bool
     """The error lies in the set-up, not in this completion."""
+
+
+class Log:
+    """Collects what one call passes to TRL's `log_metric` and `log_extra`."""
+
+    def __init__(self) -> None:
+        self._metrics: dict[str, list[float]] = defaultdict(list)
+        self._columns: dict[str, list[Any]] = defaultdict(list)
+
+    def metric(self, name: str, value: float) -> None:
+        self._metrics[name].append(float(value))
+
+    def extra(self, column: str, values: Iterable[Any]) -> None:
+        self._columns[column] += map(_plain, values)
+
+    def add_to(self, outcomes: list[Outcome]) -> list[Outcome]:
+        """Every sample of the call gets each metric's mean, and its own entry of each column."""
+        count = len(outcomes)
+        for name, values in self._columns.items():
+            if len(values) != count:
+                error = f"gave log_extra {len(values)} values of {name!r} for {count} completions"
+                return failures(count, error, misuse=True)
+        means = {name: statistics.fmean(values) for name, values in self._metrics.items()}
+        for index, outcome in enumerate(outcomes):
+            if "error" not in outcome:
+                outcome["metrics"] |= _metrics(means | self._columns, index, count)
+                outcome["extras"] = {
+                    str(name): str(values[index])
+                    for name, values in self._columns.items()
+                    if values[index] is not None and not _is_finite(values[index])
+                }
+        return outcomes
 
 
 def failures(count: int, error: str, misuse: bool = False) -> list[Outcome]:
@@ -40,7 +75,7 @@ def read(result: Any, count: int, may_abstain: bool) -> list[Outcome]:
         while isinstance(value, list) and len(value) == 1:
             value = value[0]
         if value is None and may_abstain:
-            outcomes.append(Outcome())
+            outcomes.append(Outcome(metrics=_metrics(extras | own, index, count)))
         elif _is_finite(value):
             outcomes.append(
                 Outcome(value=float(value), metrics=_metrics(extras | own, index, count))

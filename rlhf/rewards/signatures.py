@@ -1,11 +1,22 @@
 """Calls a reward function in the way that its argument names ask for."""
 
+import copy
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from rlhf.errors import InputError
+from rlhf.rewards.results import Log
+
+
+@dataclass(frozen=True)
+class TrainerState:
+    """The part of TRL's `trainer_state` that has a meaning here."""
+
+    global_step: int
+    """The steps that were finished when the replies were begun."""
+    max_steps: int
 
 
 @dataclass
@@ -19,6 +30,10 @@ class Call:
     prompt_texts: list[str]
     completions: list[str]
     completion_ids: list[list[int]]
+    queries: list[str]
+    """Empty unless the reward reads them."""
+    state: TrainerState
+    log: Log = field(default_factory=Log)
 
 
 Arguments = tuple[dict[str, Any], dict[str, Any]]
@@ -51,6 +66,16 @@ def _verl(call: Call) -> Arguments:
     }
 
 
+def _verl_batch(call: Call) -> Arguments:
+    (columns, one), count = _verl(call), len(call.completions)
+    return {name: [value] * count for name, value in columns.items()}, {
+        "data_sources": [one["data_source"]] * count,
+        "solution_strs": call.completions,
+        "ground_truths": [call.answer] * count,
+        "extra_infos": [copy.deepcopy(one["extra_info"]) for _ in range(count)],
+    }
+
+
 def _trl(call: Call) -> Arguments:
     completions: list[Any] = call.completions
     if not isinstance(call.content, str):
@@ -61,18 +86,27 @@ def _trl(call: Call) -> Arguments:
         "prompts": [call.content] * count,
         "completions": completions,
         "completion_ids": call.completion_ids,
+        "trainer_state": call.state,
+        "log_extra": call.log.extra,
+        "log_metric": call.log.metric,
     }
 
 
 def _openrlhf(call: Call) -> Arguments:
     return {}, {
-        "queries": [p + c for p, c in zip(call.prompt_texts, call.completions, strict=True)],
+        "queries": call.queries,
         "prompts": call.prompt_texts,
         "labels": [call.answer] * len(call.completions),
     }
 
 
-_STYLES = {"completion": _native, "solution_str": _verl, "completions": _trl, "queries": _openrlhf}
+_STYLES = {
+    "completion": _native,
+    "solution_str": _verl,
+    "solution_strs": _verl_batch,
+    "completions": _trl,
+    "queries": _openrlhf,
+}
 
 
 class Reward:
@@ -86,7 +120,8 @@ class Reward:
         self._style = next((_STYLES[name] for name in _STYLES if name in names), unnamed)
         self.may_abstain = self._style is _trl
         """In TRL, None says that a reward does not apply to a sample."""
-        self.grouped = grouped or self._style is _trl
+        self.grouped = grouped or self._style in (_trl, _verl_batch)
+        self.reads_queries = self._style is _openrlhf
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
 
     def __call__(self, call: Call) -> Any:

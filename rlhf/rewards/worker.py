@@ -5,7 +5,6 @@ import inspect
 import json
 import os
 import pickle
-import signal
 import socket
 import sys
 import traceback
@@ -15,7 +14,7 @@ from typing import Any, BinaryIO, NoReturn
 
 from rlhf.errors import InputError
 from rlhf.plugins import load_function
-from rlhf.rewards import answers, results
+from rlhf.rewards import answers, keeper, results
 from rlhf.rewards.results import Outcome
 from rlhf.rewards.signatures import Call, Reward
 from rlhf.rewards.specs import is_url
@@ -31,7 +30,11 @@ class Worker:
         except InputError as error:
             self._send(0, str(error))
             sys.exit(2)
-        self._send(0, [{"grouped": r.grouped, "async": r.is_async} for r in self._rewards])
+        styles = [
+            {"grouped": reward.grouped, "async": reward.is_async, "queries": reward.reads_queries}
+            for reward in self._rewards
+        ]
+        self._send(0, styles)
 
     def serve(self) -> None:
         """Call on the main thread, and outside an event loop: the function may start its own."""
@@ -85,7 +88,8 @@ class Worker:
         return Reward(load_function(spec, "reward.function", built_in))
 
     def _read(self, call: Call, result: Any) -> list[Outcome]:
-        return results.read(result, len(call.completions), self._rewards[call.reward].may_abstain)
+        may_abstain = self._rewards[call.reward].may_abstain
+        return call.log.add_to(results.read(result, len(call.completions), may_abstain))
 
     def _send(self, number: int, reply: Any) -> None:
         self._channel.sendall(json.dumps([number, reply]).encode() + b"\n")
@@ -103,23 +107,10 @@ def _describe(call: Call, error: BaseException) -> list[Outcome]:
     return results.failures(len(call.completions), text)
 
 
-def _die_with_parent(channel: socket.socket) -> None:
-    """Leave a watcher that kills this process group once standard input closes.
-
-    A thread would not run while a reward holds the GIL, and Linux's parent-death signal follows
-    the parent's thread and spares the reward's own children.
-    """
-    if os.fork() == 0:
-        channel.close()
-        os.read(0, 1)
-        os.killpg(0, signal.SIGKILL)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-
-
 if __name__ == "__main__":
     parent = socket.socket(fileno=int(sys.argv.pop()))
     parent.set_inheritable(False)
-    _die_with_parent(parent)
+    keeper.fork_worker(parent)
     try:
         Worker(parent).serve()
     except* (EOFError, ConnectionError):

@@ -50,8 +50,6 @@ def check(trajectory: Any, prompt: Prompt) -> None:
         len(trajectory.logprobs),
     ):
         fault = "changed a Trajectory other than by add_reply and add_observation"
-    elif trajectory.reward is not None and not np.isfinite(trajectory.reward):
-        fault = f"gave the reward {trajectory.reward}"
     else:
         return
     raise RunError(f"rollout.episode {fault}, for {prompt.origin}")

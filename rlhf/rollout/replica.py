@@ -15,6 +15,7 @@ from rlhf.rewards import Score
 from rlhf.rollout import episodes
 from rlhf.rollout.engines import EngineSetup, Sampling, start_engine
 from rlhf.rollout.scoring import Scorer
+from rlhf.rollout.texts import Decoder
 from rlhf.rollout.tools import ToolEpisode
 from rlhf.samples import Batch, Payload, Prompt, Reply, Sample, SampleId, Trajectory
 
@@ -44,7 +45,10 @@ def choose_episode(config: RolloutConfig) -> tuple[episodes.Episode, list[dict[s
 
 def _header(group: int, index: int, played: Trajectory, score: Score, version: int) -> Sample:
     sizes = len(played.prompt_ids), len(played.ids), len(played.logprobs)
-    return Sample(group, index, *sizes, score.total, played.finish_reason, version, score.parts)
+    ending = played.finish_reason
+    return Sample(
+        group, index, *sizes, score.total, ending, version, score.parts, extras=score.extras
+    )
 
 
 class Replica:
@@ -54,10 +58,10 @@ class Replica:
         self.config, self.tokenizer = config, source.tokenizer()
         self._episode, tools = choose_episode(config.rollout)
         self._renderer = Renderer(self.tokenizer, config.data, tools)
-        self._scorer = Scorer(config.reward, seat, judges)
-        self.engine = start_engine(
-            EngineSetup(config, plan, source, source.stop_tokens(self.tokenizer))
-        )
+        self._scorer = Scorer(config, seat, judges)
+        stop_tokens = source.stop_tokens(self.tokenizer)
+        self._decoder = Decoder(self.tokenizer, config, stop_tokens, self._renderer.template)
+        self.engine = start_engine(EngineSetup(config, plan, source, stop_tokens))
         self.version: int | None = None
         """None while the engine's weights are unproven, lost or partly written."""
         self._open = asyncio.Event()
@@ -86,14 +90,14 @@ class Replica:
         prompt = order.prompt
         prompt.ids = self._renderer.encode(prompt.content)
         trajectories = await asyncio.gather(*(self._play(order, i) for i in range(order.samples)))
-        text = self.tokenizer.decode(prompt.ids)
-        completions = [self.tokenizer.decode(t.ids, skip_special_tokens=True) for t in trajectories]
-        scores = await self._scorer.score(prompt, text, completions, trajectories)
+        attempts = self._decoder.attempts(trajectories)
+        scores = await self._scorer.score(prompt, attempts, trajectories, version)
         headers, payloads = [], {}
         for index, (played, score) in enumerate(zip(trajectories, scores, strict=True)):
             if score is not None:
                 headers.append(_header(order.group, index, played, score, version))
-                texts = {"prompt": text, "completion": completions[index]}
+                attempt = attempts[index]
+                texts = {"prompt": attempt.prompt_text, "completion": attempt.completion}
                 payloads[order.group, index] = played.arrays() | texts
         return headers, payloads
 

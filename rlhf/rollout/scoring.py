@@ -1,6 +1,5 @@
-"""Adds up a sample's rewards: from functions, from the reward model and from the episode."""
+"""Scores a group with all its rewards: the functions, the reward model and the episode's own."""
 
-import asyncio
 import itertools
 import os
 from typing import Any
@@ -8,47 +7,47 @@ from typing import Any
 import ray
 
 from rlhf.cluster.host import Seat
-from rlhf.config.inputs import RewardConfig
+from rlhf.config.schema import Config
 from rlhf.errors import PeerDied
-from rlhf.rewards import Attempt, RewardPool, Score
+from rlhf.rewards import Attempt, RewardPool, Score, results
+from rlhf.rewards.signatures import TrainerState
+from rlhf.rewards.totals import Part
 from rlhf.samples import Prompt, Trajectory
 
 
 class Scorer:
-    def __init__(self, config: RewardConfig, seat: Seat, judges: list[Any]) -> None:
+    def __init__(self, config: Config, seat: Seat, judges: list[Any]) -> None:
         """`judges` are the reward model's Ray actors, which take groups in rotation."""
         self._config = config
         self._judges = itertools.islice(itertools.cycle(enumerate(judges)), seat.rank, None)
         processes = min(max(len(os.sched_getaffinity(0)) // seat.sharers // 2, 1), 8)
-        self._pool = None if config.function is None else RewardPool(config, processes)
+        self._pool = RewardPool(config.reward, processes)
 
     async def score(
-        self, prompt: Prompt, text: str, completions: list[str], trajectories: list[Trajectory]
+        self, prompt: Prompt, attempts: list[Attempt], trajectories: list[Trajectory], version: int
     ) -> list[Score | None]:
-        attempts = [Attempt(text, c, t.ids) for c, t in zip(completions, trajectories, strict=True)]
-        scores, judged = await asyncio.gather(
-            self._by_functions(prompt, attempts), self._by_model(prompt, completions)
-        )
-        return [
-            score and self._add(score, verdict, trajectory.reward)
-            for score, verdict, trajectory in zip(scores, judged, trajectories, strict=True)
-        ]
+        """None for a sample that is skipped. `version` is the weights': the steps finished."""
+        others = []
+        if self._config.reward.model:
+            others.append(self._by_model(prompt, attempts))
+        if self._config.rollout.episode:
+            others.append(self._by_episode(trajectories))
+        state = TrainerState(version, self._config.run.steps)
+        return await self._pool.score(prompt, attempts, state, others)
 
-    def _add(self, score: Score, model: float | None, episode: float | None) -> Score:
-        total = score.total + self._config.model_weight * (model or 0) + (episode or 0)
-        others = {"model": model, "episode": episode}
-        return Score(total, score.parts | {k: v for k, v in others.items() if v is not None})
-
-    async def _by_functions(self, prompt: Prompt, attempts: list[Attempt]) -> list[Score | None]:
-        if self._pool is None:
-            return [Score(0.0, {}) for _ in attempts]
-        return await self._pool.score(prompt, attempts)
-
-    async def _by_model(self, prompt: Prompt, completions: list[str]) -> list[float | None]:
-        rank, judge = next(self._judges, (0, None))
-        if judge is None:
-            return [None] * len(completions)
+    async def _by_model(self, prompt: Prompt, attempts: list[Attempt]) -> list[Part]:
+        config, (rank, judge) = self._config.reward, next(self._judges)
+        completions = [attempt.completion for attempt in attempts]
         try:
-            return await judge.call.remote("score", prompt.origin, prompt.content, completions)
+            scores = await judge.call.remote("score", prompt.content, completions)
         except ray.exceptions.RayActorError:
             raise PeerDied(f"reward rank {rank}") from None
+        source = f"reward.model={config.model}"
+        outcomes = results.read(scores, len(attempts), may_abstain=False)
+        return [Part(source, "model", config.model_weight, outcome) for outcome in outcomes]
+
+    async def _by_episode(self, trajectories: list[Trajectory]) -> list[Part]:
+        source = f"rollout.episode={self._config.rollout.episode}"
+        rewards = [trajectory.reward for trajectory in trajectories]
+        outcomes = results.read(rewards, len(rewards), may_abstain=True)
+        return [Part(source, "episode", 1.0, outcome) for outcome in outcomes]

@@ -34,7 +34,7 @@ def test_deepspeed_trains_through_sleep_and_the_death_of_the_engine(train_on, en
     result = train_on(engine, "placement.sleep=true", *STOPS, f"run.loop={LOOPS}:kill_engine")
     assert_on_policy(result)
     samples = [sample for step in (1, 2, 3) for sample in result.samples(step)]
-    assert not any(set(sample["completion"][:-1]) & set("aeiouy") for sample in samples)
+    assert not any(set(sample["completion"]) & set("aeiouy") for sample in samples)
     assert "rollout replica 0" in result.output and result.output.count("Replacing it") == 1
 
 

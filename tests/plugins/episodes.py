@@ -27,3 +27,21 @@ async def broken_later(prompt, generate):
     if prompt.answer == "4":
         raise KeyError("a bug in the episode")
     return await with_holes(prompt, generate)
+
+
+async def losing_game(prompt, generate):
+    """It starts from a prompt of its own, and loses every game that does not break."""
+    trajectory = Trajectory(generate.tokenizer.encode(f"Game {prompt.answer}:"))
+    trajectory.add_reply(await generate(trajectory.context))
+    trajectory.reward = {0: None, 1: float("nan")}.get(trajectory.ids[0] % 6, -1)
+    return trajectory
+
+
+async def thinking(prompt, generate):
+    """One sampled token, then reasoning that is right only where the answer is wrong."""
+    trajectory = Trajectory(generate.tokenizer.encode("Its own prompt:"))
+    trajectory.add_reply(await generate(trajectory.context, max_new_tokens=1))
+    guess, final = (7, 8) if trajectory.ids[0] % 2 else (8, 7)
+    text = rf"<think>Is it \boxed{{{guess}}}? No.</think>It is \boxed{{{final}}}.<|end|>"
+    trajectory.add_observation(generate.tokenizer.encode(text))
+    return trajectory

@@ -22,3 +22,14 @@ def failing_sometimes(completion_ids, answer):
     if len(completion_ids) % 3 == 0:
         raise ValueError("cannot score this")
     return int(answer) + sum(completion_ids) / 10_000
+
+
+def progress(completions, trainer_state, log_metric, **kwargs):
+    """As written for TRL. It applies to no sample."""
+    log_metric("done", trainer_state.global_step / trainer_state.max_steps)
+    return [None] * len(completions)
+
+
+def ended(queries, prompts, labels):
+    """As written for OpenRLHF."""
+    return [prompts[0] == "Its own prompt:" and queries[0].endswith("}.<|end|>")]

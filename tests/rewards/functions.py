@@ -76,3 +76,48 @@ def spin(completion):
     Path(completion + ".part").write_text(f"{os.getpid()} {child.pid}")
     os.rename(completion + ".part", completion)
     re.match(r"(a+)+$", "a" * 40 + "b")
+
+
+def detach(completion):
+    """Leaves a child with a session of its own, and an orphan. Writes their ids to a file."""
+    options = {"start_new_session": True, "env": {}, "stdout": subprocess.PIPE}
+    child = subprocess.Popen(["/bin/sleep", "60"], **options)
+    orphan = subprocess.run(["/bin/sh", "-c", "/bin/sleep 60 >/dev/null & echo $!"], **options)
+    Path(completion).write_text(f"{child.pid} {int(orphan.stdout)}")
+
+
+def detach_and_hang(completion):
+    detach(completion)
+    time.sleep(60)
+
+
+async def detach_and_wait(completion):
+    detach(completion)
+    await asyncio.sleep(60)
+
+
+def detach_and_crash(completion):
+    detach(completion)
+    os.killpg(0, signal.SIGKILL)
+
+
+def escapes(completion):
+    raise ValueError("\x1b[2J\x9b\u202e")
+
+
+def verl_batch(data_sources, solution_strs, ground_truths, extra_infos, **kwargs):
+    assert (data_sources, extra_infos) == (["quiz"] * 2, [{"index": 0}] * 2)
+    return [{"score": s == t} for s, t in zip(solution_strs, ground_truths, strict=True)]
+
+
+def trl_logging(completions, log_extra, log_metric=None, **kwargs):
+    log_metric("step", kwargs["trainer_state"].global_step)
+    for completion in completions:
+        log_metric("length", len(completion))
+    log_extra("upper", [completion.upper() for completion in completions])
+    log_extra("size", [len(completion) for completion in completions if completion])
+    return [None if completion == "n/a" else 1.0 for completion in completions]
+
+
+def needs_end(queries, prompts, labels):
+    return [query.index("<|end|>") for query in queries]

@@ -45,7 +45,7 @@ def totals(scores):
 
 
 @pytest.mark.parametrize(
-    "name", ["native", "compute_score", "trl", "reward_func", "async_trl", "own_loop"]
+    "name", ["native", "compute_score", "verl_batch", "trl", "reward_func", "async_trl", "own_loop"]
 )
 def test_each_signature_works_unchanged(name):
     assert totals(score(f"{FILE}:{name}", "7", "007")) == [0, 1]
@@ -57,7 +57,6 @@ def test_several_rewards_are_weighted_and_each_is_logged():
     extras = {"compute_score/length": 3, "reward_func/seen": 1}
     assert score(names, "007", weights=[1, 0.5, -2]) == [Score(-0.5, parts | extras)]
     assert score(f"{FILE}:compute_score", "7") == [Score(0, {"length": 1})]
-    assert score(None, "7") == [Score(0, {})]
     assert rewards.files(RewardConfig(function=[*names, "http://127.0.0.1/a.py:b"])) == [FILE]
 
 
@@ -67,14 +66,27 @@ def test_a_trl_reward_may_abstain_only_beside_another():
     assert totals(score(f"{FILE}:trl_chat", "n/a", "a", row=row, on_error="skip")) == [None, 2]
 
 
+def test_what_a_trl_reward_logs_stays_with_its_samples():
+    first, second = score(f"{FILE}:trl_logging", "a", "bcd")
+    assert first == Score(1, {"step": 0, "length": 2, "size": 1}, {"upper": "A"})
+    assert second == Score(1, {"step": 0, "length": 2, "size": 3}, {"upper": "BCD"})
+    [abstained] = score(["exact", f"{FILE}:trl_logging"], "n/a")
+    assert "trl_logging" not in abstained.parts and abstained.parts["trl_logging/size"] == 3
+    with pytest.raises(RunError, match="gave log_extra 1 values of 'size' for 2 completions"):
+        score(f"{FILE}:trl_logging", "a", "")
+
+
 FAILURES = {
     "1 / 0": "raised ZeroDivisionError.*functions.py line",
     "None": "returned None",
     "float('nan')": "returned nan",
     "'1'": "returned '1'",
     "{'accuracy': 1}": "returned {'accuracy': 1}",
+    "{'score': None}": "returned None",
+    "[float('inf')]": "returned inf",
     "sys.exit(3)": "raised SystemExit",
     "os._exit(3)": r"ended its process \(exit status 3\)",
+    "os.kill(os.getpid(), 9)": r"ended its process \(Killed\)",
     "re.match('(a+)+$', 'a' * 40 + 'b')": r"took longer than reward\.timeout_s=0\.5",
 }
 
@@ -90,6 +102,12 @@ def test_skip_leaves_out_only_the_samples_that_failed(name):
     completions = [text for failure in FAILURES for text in (failure, "2")]
     scores = score(f"{FILE}:{name}", *completions, timeout_s=0.5, on_error="skip")
     assert totals(scores) == [None, 2] * len(FAILURES)
+
+
+def test_escapes_in_an_exception_do_not_reach_the_terminal(caplog):
+    rewards.check(RewardConfig(function=f"{FILE}:escapes", on_error="skip"), ROW, "Q?")
+    score(f"{FILE}:escapes", "a", on_error="skip")
+    assert [r"\x1b[2J\x9b\u202e" in message for message in caplog.messages] == [True, True]
 
 
 def test_async_calls_overlap_and_time_out_alone():
@@ -150,6 +168,19 @@ def gone(pid):
         return True
 
 
+@pytest.mark.parametrize("name", ["detach_and_hang", "detach_and_wait", "detach_and_crash"])
+def test_children_with_sessions_of_their_own_end_with_a_failed_call(tmp_path, name):
+    async def run():
+        pool = RewardPool(RewardConfig(f"{FILE}:{name}", timeout_s=1, on_error="skip"), 1)
+        try:
+            assert await pool.score(ROW, attempts(str(tmp_path / "pids"))) == [None]
+            return [gone(int(pid)) for pid in (tmp_path / "pids").read_text().split()]
+        finally:
+            pool.close()
+
+    assert asyncio.run(run()) == [True, True]
+
+
 def test_a_stuck_reward_and_its_children_die_with_a_killed_parent(tmp_path):
     pids = tmp_path / "pids"
     script = (
@@ -160,6 +191,8 @@ def test_a_stuck_reward_and_its_children_die_with_a_killed_parent(tmp_path):
     with subprocess.Popen([sys.executable, "-c", script]) as parent:
         try:
             wait_for(pids.exists)
+            for child in psutil.Process(parent.pid).children():  # As Ray does when a worker ends.
+                child.kill()
         finally:
             parent.kill()
     wait_for(lambda: all(gone(int(pid)) for pid in pids.read_text().split()))
@@ -188,6 +221,15 @@ def test_the_trial_passes_what_can(caplog):
     rewards.check(RewardConfig(), ROW, "Q?")
     rewards.check(RewardConfig(function=f"{FILE}:evaluate", on_error="skip"), ROW, "Q?")
     assert "SyntaxError" in caplog.text
+    rewards.check(RewardConfig(function=f"{FILE}:needs_end"), ROW, "Q?", end_token="<|end|>")
+
+
+def test_the_trial_takes_none_only_if_something_else_can_score():
+    config, row = RewardConfig(function=f"{FILE}:trl_logging"), replace(ROW, answer="n/a")
+    rewards.check(config, row, "Q?", episode=True)
+    rewards.check(replace(config, model="judge"), row, "Q?")
+    with pytest.raises(InputError, match="no other reward scored"):
+        rewards.check(config, row, "Q?")
 
 
 @pytest.fixture

@@ -100,6 +100,36 @@ def test_users_maths_skipped_rewards_and_evaluation(train, tmp_path):
         assert row["actor/grad_norm"] > 0
 
 
+def test_rewards_read_what_their_authors_expect(train, tmp_path):
+    tokenizer, path = tiny.tokenizer(), tmp_path / "rows.jsonl"
+    tokenizer.add_tokens(["<think>", "</think>"], special_tokens=True)
+    tokenizer.save_pretrained(tiny.save(tmp_path / "thinker"))
+    path.write_text("".join(json.dumps({"prompt": q, "answer": "8"}) + "\n" for q in QUESTIONS))
+    result = train(
+        f"model.path={tmp_path}/thinker",
+        f"data.train={path}",
+        f"{EPISODES}:thinking",
+        "rollout.max_new_tokens=64",
+        f"reward.function=[math,{PLUGINS}/rewards.py:progress,{PLUGINS}/rewards.py:ended]",
+        "reward.weights=[1,1,0]",
+    )
+    samples = result.samples(1) + result.samples(2)
+    right = r"<think>Is it \boxed{7}? No.</think>It is \boxed{8}."
+    assert {(s["completion"].endswith(right), s["reward"]) for s in samples} == {(1, 1), (0, 0)}
+    assert {sample["prompt"] for sample in samples} == {"Its own prompt:"}
+    assert [row["reward/ended"] for row in result.steps] == [1, 1]
+    assert [row["reward/progress/done"] for row in result.steps] == [0, 0.5]
+
+
+def test_a_broken_game_gains_nothing_over_a_lost_one(train):
+    settings = "reward.function=null", "reward.on_error=skip", "run.steps=1"
+    result = train(f"{EPISODES}:losing_game", *settings, "rollout.stop=[a,e,i,o,u,A,E,I,O,U]")
+    (row,), samples = result.steps, result.samples(1)
+    assert row["reward/mean"] == -1 and 0 < row["reward/skipped"] == 12 - len(samples)
+    assert {(sample["reward"], sample["advantage"]) for sample in samples} == {(-1, 0)}
+    assert not any(set(sample["completion"]) & set("aeiouAEIOU") for sample in samples)
+
+
 def test_a_reward_model_reads_text_with_its_own_tokenizer(train, tmp_path):
     config = tiny.model(num_labels=1, pad_token_id=0, seed=3).config
     judge, tokenizer = (
