@@ -22,6 +22,7 @@ from rlhf.samples import Reply
 
 T = TypeVar("T")
 POLL_S = 0.5
+IDLE_S = 10.0
 CONTEXT_MARGIN = 8
 """SGLang refuses a prompt that ends within six tokens of its context."""
 
@@ -115,13 +116,16 @@ class Engine:
         await self._ask(self._manager.pause_generation(request))
 
     async def empty_cache(self) -> bool:
-        return (await self._ask(self._manager.flush_cache())).success
+        """A request stays in SGLang's batch for a moment after its reply; this waits that out."""
+        patience = None if self._manager.is_pause else IDLE_S  # Paused requests never leave.
+        return (await self._ask(self._manager.flush_cache(patience))).success
 
     async def resume(self) -> None:
         request = messages.ContinueGenerationReqInput(torch_empty_cache=False)
         await self._ask(self._manager.continue_generation(request))
 
     async def sleep(self) -> None:
+        await self.empty_cache()  # Only an idle SGLang lets go of its memory.
         await self._set_updating(True)
         request = messages.ReleaseMemoryOccupationReqInput(tags=["kv_cache", "weights"])
         await self._ask(self._manager.release_memory_occupation(request))
