@@ -8,7 +8,7 @@ model:
   path: Qwen/Qwen2.5-Math-7B
 data:
   train: BytedTsinghua-SIA/DAPO-Math-17k
-  holdout: 256
+  holdout: 256  # Distinct problems. The data set repeats each, and no copy of these is trained on.
   prompts_per_step: 512
   max_prompt_tokens: 2048
   overlong: drop

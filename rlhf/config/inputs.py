@@ -11,15 +11,26 @@ class DataConfig:
     train: Any = key(None, "A file, glob or hub name, or a list. Null runs the quick-start task")
     val: Any = key(None, "Held-out rows for evaluation, given like data.train")
     holdout: float | None = key(
-        None, "In place of data.val: rows of data.train, or below 1 a share of them", above=0
+        None, "In place of data.val: prompts of data.train, or below 1 a share of them", above=0
+    )
+    holdout_by: str = key(
+        "prompt", "row lets a held-out prompt's other rows be trained on", choices=("prompt", "row")
     )
     prompt_key: str | None = key(None, "The prompt's column. Null looks for the usual names")
     answer_key: str | None = key(None, "The answer's column. Null looks for the usual names")
+    hidden_columns: list[str] = key(
+        [], "Columns such as system or context that are not for the model"
+    )
+    tsv_quoting: bool | None = key(
+        None, "Whether quotes enclose TSV cells. Null: as the file shows"
+    )
     prompts_per_step: int = key(64, "Prompts a step, over all ranks", at_least=1)
     epochs: float | None = key(None, "Passes over data.train, in place of run.steps", above=0)
     shuffle: bool = key(True, "Draw the rows in a new order in each epoch")
     system_prompt: str | None = key(None, "For rows that have no system message")
-    prompt_template: str | None = key(None, "Text around the question, which {prompt} stands for")
+    prompt_template: str | None = key(
+        None, "Text around {prompt}, the question; {name} is a column"
+    )
     raw: bool = key(False, "Give prompts to the model as plain text, with no chat template")
     chat_template: str | None = key(None, "A .jinja file or Jinja text. Null: the model's")
     chat_template_args: dict[str, Any] = key({}, "Passed to the chat template")

@@ -1,25 +1,29 @@
-"""Finds the prompt's and the answer's column in a table."""
+"""Finds which columns of a table make the prompt, and which holds the answer."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from rlhf.config.inputs import DataConfig
+from rlhf.data import template
 from rlhf.data.table import Row, Table
 from rlhf.errors import InputError
 
-PROMPT_NAMES = (
-    "prompt",
-    "messages",
-    "context_messages",
-    "question",
-    "problem",
-    "query",
-    "input",
-    "instruction",
+# Usual names, in tiers. The first tier that a table has decides, and must have one match only.
+_PROMPT_TIERS = (
+    ("prompt",),
+    ("messages", "context_messages", "question", "problem", "query", "input", "instruction"),
+    ("conversations", "conversation"),
 )
-_SURE_ANSWER_NAMES = ("reward_model.ground_truth", "answer")
-_OTHER_ANSWER_NAMES = ("ground_truth", "final_answer", "label", "solution", "target")
+_ANSWER_TIERS = (
+    ("reward_model.ground_truth",),
+    ("answer",),
+    ("ground_truth", "final_answer", "label", "solution", "target"),
+)
+PROMPT_NAMES = tuple(name for tier in _PROMPT_TIERS for name in tier)
+ANSWER_NAMES = (*(name for tier in _ANSWER_TIERS for name in tier), "output")
+SYSTEM_NAMES = ("system", "system_prompt")
 _STANDARD_NAMES = ("prompt", "data_source", "extra_info")
 
 Field = tuple[str, ...]
@@ -38,16 +42,35 @@ def pick(row: Row, field: Field | None) -> Any:
     return value
 
 
+def is_blank(cell: Any) -> bool:
+    """True also for the NaN that pandas writes in place of a missing cell."""
+    return not cell.strip() if isinstance(cell, str) else cell is None or cell != cell
+
+
+def names_prompt(names: Iterable[str], config: DataConfig) -> bool:
+    """Whether the prompt's column is among these, so that they are a header."""
+    key, text = config.prompt_key, config.prompt_template or "{prompt}"
+    wanted = [key, key.split(".")[0]] if key else list(PROMPT_NAMES)
+    if not key and "{prompt}" not in text:
+        wanted += [name.split(".")[0] for name in template.names(text)]
+    return not set(map(fold, wanted)).isdisjoint(map(fold, names))
+
+
 @dataclass
 class Layout:
     prompt: Field
     answer: Field | None
+    system: Field | None
+    input: Field | None
+    """Alpaca's `input`, which follows its `instruction`."""
+    slots: dict[str, Field]
+    """The columns that the prompt template shows, by their name in it."""
 
-    def answer_of(self, row: Row) -> Any:
-        """None also for a blank cell, and for the NaN that pandas writes in its place."""
-        answer = pick(row, self.answer)
-        blank = isinstance(answer, str) and not answer.strip()
-        return None if blank or answer != answer else answer
+    @property
+    def shown(self) -> set[str]:
+        """The columns that the model reads."""
+        fields = (self.prompt, self.system, self.input, *self.slots.values())
+        return {field[0] for field in fields if field}
 
     def columns_of(self, row: Row) -> Row:
         """Under their own names, since a reward may ask for `question` or `solution`."""
@@ -58,21 +81,68 @@ class Layout:
 
 
 def find_layout(table: Table, config: DataConfig) -> Layout:
-    prompt = _choose(table, "prompt", config.prompt_key, PROMPT_NAMES[:1], PROMPT_NAMES[1:])
+    hidden = set(map(fold, config.hidden_columns))
+    visible = {fold(column): (column,) for column in table.columns if fold(column) not in hidden}
+    slots = _slots(table, config, hidden)
+    whole_template = "{prompt}" not in (config.prompt_template or "{prompt}")
+    usual = [field for field in slots.values() if fold(field[0]) in PROMPT_NAMES]
+    extra = None
+    if config.prompt_key:
+        prompt = _choose(table, "prompt", config.prompt_key, ())
+    elif whole_template and usual:
+        prompt = min(usual, key=lambda field: fold(field[0]) == "input")  # That one may be blank.
+    elif {fold(column) for column in table.columns} & set(PROMPT_NAMES) == {"instruction", "input"}:
+        prompt, extra = _matches(table, "instruction")[0], visible.get("input")
+    else:
+        prompt = _choose(table, "prompt", None, _PROMPT_TIERS)
+    if whole_template:
+        prompt = prompt or next(iter(slots.values()), None)
+        _check_whole_template(table, config, prompt, slots)
     if prompt is None:
         raise InputError(
             f"{table.name}: none of its columns ({', '.join(table.columns)}) has a usual name "
             "for the prompt. Set data.prompt_key"
         )
-    answer = _choose(table, "answer", config.answer_key, _SURE_ANSWER_NAMES, _OTHER_ANSWER_NAMES)
-    return Layout(prompt, answer)
+    alpaca = [("output",)] if fold(prompt[0]) in ("instruction", "input") else []
+    answer = _choose(table, "answer", config.answer_key, (*_ANSWER_TIERS, *alpaca))
+    taken = [prompt, answer, *slots.values()]
+    systems = [visible[name] for name in SYSTEM_NAMES if name in visible]
+    system = next((field for field in systems if field not in taken), None)
+    return Layout(prompt, answer, system, None if extra in taken else extra, slots)
+
+
+def _slots(table: Table, config: DataConfig, hidden: set[str]) -> dict[str, Field]:
+    """`Reply with <b>{answer}</b>` shows a format, so the answer is never put in."""
+    answers = [fold(config.answer_key)] if config.answer_key else ANSWER_NAMES
+    slots = {}
+    for name in template.names(config.prompt_template):
+        found = sorted(_matches(table, name), key=lambda field: ".".join(field) != name)
+        if found and fold(name) not in answers and fold(found[0][0]) not in hidden:
+            slots[name] = found[0]
+    return slots
+
+
+def _check_whole_template(
+    table: Table, config: DataConfig, prompt: Field | None, slots: dict[str, Field]
+) -> None:
+    """A template without `{prompt}` must name the prompt's column, and only columns."""
+    unknown = [name for name in template.names(config.prompt_template) if name not in slots]
+    if prompt not in slots.values():
+        raise InputError(
+            "data.prompt_template must contain {prompt}, where the question goes, or the name of "
+            f"its column in braces. {table.name} has {', '.join(table.columns)}"
+        )
+    if unknown:
+        raise InputError(
+            f"data.prompt_template: {{{unknown[0]}}} is hidden, the answer, or no column of "
+            f"{table.name}, which has {', '.join(table.columns)}. Change it or take it out"
+        )
 
 
 def _choose(
-    table: Table, role: str, given: str | None, sure: tuple[str, ...], others: tuple[str, ...]
+    table: Table, role: str, given: str | None, tiers: tuple[tuple[str, ...], ...]
 ) -> Field | None:
-    """The given name; else the first of `sure`; else the only one of `others`."""
-    for names in [(given,)] if given else [*((name,) for name in sure), others]:
+    for names in [(given,)] if given else tiers:
         found = [field for name in names for field in _matches(table, name)]
         if given and (exact := [field for field in found if ".".join(field) == given]):
             return exact[0]

@@ -1,11 +1,13 @@
 """Finds the prompts that are too long once rendered, tokenising only those that might be."""
 
 import math
+from operator import itemgetter
 
-from rlhf.data.render import LONGEST_TOKEN, Renderer, as_messages
+from rlhf.data.render import LONGEST_TOKEN, Renderer
 from rlhf.errors import InputError
 from rlhf.samples import Messages
 
+_ROLE = itemgetter("role")
 _MARK = "@text@"
 _SEAM_TOKENS = 8
 """Room for tokens that split differently where a message meets the template."""
@@ -24,9 +26,11 @@ class Gauge:
         self._characters = 0
         self.overlong: dict[int, int | None] = {}
         """Row -> tokens, or None where the text was too long to be worth counting."""
+        self.left_out: dict[str, int] = {}
+        """Role -> the first row that has such a message, which the chat template does not show."""
 
     def add(self, row: int, content: str | Messages) -> None:
-        if self._upper_bound(content) <= self._limit:
+        if self._upper_bound(row, content) <= self._limit:
             return
         text = self._renderer.text(content)
         if len(text) > self._limit * LONGEST_TOKEN:
@@ -45,21 +49,27 @@ class Gauge:
                     self.overlong[row] = len(ids)
         self._waiting, self._characters = {}, 0
 
-    def _upper_bound(self, content: str | Messages) -> float:
+    def _upper_bound(self, row: int, content: str | Messages) -> float:
         """A token covers at least one byte, and the template adds the same for the same roles."""
-        messages = as_messages(content)
+        size, plain = 0, True
+        roles: tuple[str, ...] = ()
         try:
-            size = sum(len(message["content"].encode()) for message in messages)
+            if isinstance(content, str):
+                size = len(content.encode())
+            else:
+                for message in content:
+                    size += len(message["content"].encode())
+                    plain &= len(message) == 2
+                roles = tuple(map(_ROLE, content))
         except UnicodeEncodeError as error:
             raise InputError("the prompt holds half of a surrogate pair. Remove it") from error
-        if any(len(message) > 2 for message in messages):
+        if not plain:
             return math.inf
-        roles = () if isinstance(content, str) else tuple(message["role"] for message in messages)
         if roles not in self._frames:
-            self._frames[roles] = self._frame(roles)
+            self._frames[roles] = self._frame(row, roles)
         return size + self._frames[roles]
 
-    def _frame(self, roles: tuple[str, ...]) -> float:
+    def _frame(self, row: int, roles: tuple[str, ...]) -> float:
         marks = [f"{_MARK}{index}@" for index in range(len(roles) or 1)]
         messages = [{"role": r, "content": mark} for r, mark in zip(roles, marks, strict=False)]
         text = self._renderer.text(messages or marks[0])
@@ -70,4 +80,7 @@ class Gauge:
                 f"the chat template leaves out the last message, whose role is "
                 f"{(roles or ['user'])[-1]}. Change the role or data.chat_template"
             )
+        for role, mark in zip(roles, marks, strict=False):
+            if mark not in text:
+                self.left_out.setdefault(role, row)
         return len(self._renderer.tokenize([text])[0]) + _SEAM_TOKENS * len(marks)

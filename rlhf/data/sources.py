@@ -10,33 +10,38 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rlhf.data import text_files
+from rlhf.config.inputs import DataConfig
+from rlhf.data import csv_files, json_files, text_files
 from rlhf.data.table import Table
 from rlhf.errors import InputError
 
 _HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/[\w.-]+)(:(?P<subset>[^@]+))?(@(?P<split>.+))?")
+_NO_MEMORY = re.compile(r"bad_alloc|out of memory|not enough memory|cannot allocate", re.IGNORECASE)
 
 
-def _read_parquet(name: str, prompt_key: str | None) -> Table:
+def _read_parquet(name: str, config: DataConfig) -> Table:
     try:
-        with pq.ParquetFile(name) as file:
+        # On this thread alone: under a memory cap, Arrow may be unable to start another.
+        with pq.ParquetFile(name, pre_buffer=False) as file:
             # In batches: one array of nested text holds at most 2 GiB.
-            return Table(name, pa.Table.from_batches(file.iter_batches(), file.schema_arrow))
-    except pa.ArrowException as error:
+            batches = file.iter_batches(use_threads=False)
+            return Table(name, pa.Table.from_batches(batches, file.schema_arrow))
+    except pa.ArrowInvalid as error:
         raise InputError(f"{name} is not a whole Parquet file: {error}") from error
 
 
-_READERS: dict[str, Callable[[str, str | None], Table]] = {
+_READERS: dict[str, Callable[[str, DataConfig], Table]] = {
     ".parquet": _read_parquet,
-    ".jsonl": text_files.read_json_lines,
-    ".ndjson": text_files.read_json_lines,
-    ".json": text_files.read_json,
-    ".csv": text_files.read_csv,
-    ".tsv": text_files.read_csv,
+    ".jsonl": json_files.read_json_lines,
+    ".ndjson": json_files.read_json_lines,
+    ".json": json_files.read_json,
+    ".csv": csv_files.read_csv,
+    ".tsv": csv_files.read_csv,
+    ".txt": text_files.read_text,
 }
 
 
-def read(value: Any, key: str, prompt_key: str | None) -> Iterator[tuple[Table, bytes]]:
+def read(value: Any, key: str, config: DataConfig) -> Iterator[tuple[Table, bytes]]:
     """Yield each table that config key `key` names, with a digest of its content."""
     specs = [value] if isinstance(value, str) else value
     if not isinstance(specs, Sequence) or not specs or not all(isinstance(s, str) for s in specs):
@@ -46,26 +51,42 @@ def read(value: Any, key: str, prompt_key: str | None) -> Iterator[tuple[Table, 
         names = [str(path)] if path.exists() else sorted(glob.glob(str(path), recursive=True))
         hub = _HUB_NAME.fullmatch(spec)
         if names:
-            yield from (_read_file(name, key, prompt_key) for name in names)
-        elif hub and path.suffix.lower() not in _READERS:
+            yield from (_read_file(name, key, config) for name in names)
+        elif hub and not _reader(path):
             yield read_hub(key, **hub.groupdict())
         else:
             hint = ". Write several files as [a,b]" if "," in spec else ""
             raise InputError(f"{key}={spec}: there is no file {path.absolute()}{hint}")
 
 
-def _read_file(name: str, key: str, prompt_key: str | None) -> tuple[Table, bytes]:
+def _reader(path: Path) -> Callable[[str, DataConfig], Table] | None:
+    if path.suffix not in text_files.COMPRESSIONS:
+        return _READERS.get(path.suffix.lower())
+    inner = Path(path.stem).suffix.lower()
+    return None if inner == ".parquet" else _READERS.get(inner)
+
+
+def _read_file(name: str, key: str, config: DataConfig) -> tuple[Table, bytes]:
     path = Path(name)
     if path.is_dir():
         raise InputError(f"{key}: {name} is a folder. Name its files, as in {name}/train*.parquet")
-    reader = _READERS.get(path.suffix.lower())
+    reader = _reader(path)
     if reader is None:
-        raise InputError(f"{key}: {name} must be saved as one of {', '.join(_READERS)}")
+        raise InputError(
+            f"{key}: {name} must be saved as one of {', '.join(_READERS)}. "
+            f"All but Parquet may be compressed, as {', '.join(text_files.COMPRESSIONS)}"
+        )
     try:
-        table = reader(name, prompt_key)
-        with path.open("rb") as file:
+        table = reader(name, config)
+        with text_files.open_bytes(name) as file:
             return table, hashlib.file_digest(file, "sha256").digest()
-    except OSError as error:
+    except (MemoryError, OSError, pa.ArrowException) as error:
+        # Parquet's decoders report a failed allocation as an OSError.
+        if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
+            raise InputError(
+                f"{key}: out of memory while reading {name}, whose rows are all held at once. "
+                "Raise this process's memory limit, or use fewer rows or columns"
+            ) from error
         raise InputError(f"{key}: cannot read {name}: {error}") from error
 
 
@@ -79,7 +100,8 @@ def read_hub(key: str, name: str, subset: str | None, split: str | None) -> tupl
         raise InputError(f"{problem} needs a split, as in {name}@test")
     split = split or "train"
     try:
-        rows = datasets.load_dataset(name, subset, split=split).with_format("arrow")[:]
+        dataset = datasets.load_dataset(name, subset, split=split)
+        rows = dataset.with_format("arrow")[:]
     except Exception as error:
         raise InputError(
             f"{problem} does not load (the full form is owner/name:subset@split): {error}"
@@ -87,4 +109,19 @@ def read_hub(key: str, name: str, subset: str | None, split: str | None) -> tupl
     digest = hashlib.sha256()
     for batch in rows.to_batches():
         digest.update(batch.serialize())
-    return Table(f"{name}@{split}", rows), digest.digest()
+    table = Table(f"{name}@{split}", rows)
+    if guessed := _guessed_columns(rows.schema, dataset.info.builder_name):
+        table.notes.append(
+            f"{table.name}: `datasets` chose one type for all cells of {', '.join(guessed)}, which "
+            "may have changed some. To keep them as written, download the files and name those"
+        )
+    return table, digest.digest()
+
+
+def _guessed_columns(schema: pa.Schema, file_format: str | None) -> list[str]:
+    """From JSON, dates become timestamps and 1 beside 2.5 becomes 1.0; from CSV, 007 becomes 7."""
+    guesses = [pa.types.is_timestamp, pa.types.is_floating]
+    if file_format == "csv":
+        guesses += [pa.types.is_integer, pa.types.is_boolean]
+    columns = schema if file_format in ("csv", "json") else []
+    return [f"{c.name} ({c.type})" for c in columns if any(guess(c.type) for guess in guesses)]

@@ -113,7 +113,7 @@ GOOD = b'{"prompt": "a"}\n\n'
         ("d.jsonl", b'{"prompt": [{"role": "human", "content": "a"}]}', "role 'human' to user"),
         ("d.jsonl", b'# quiz\n{"prompt": "a"}', "line 1: not valid JSON .*# quiz"),
         ("d.jsonl", b'{"text": "a"}', r"\(text\).*data.prompt_key"),
-        ("d.jsonl", b'{"input": "a", "instruction": "b"}', "input or instruction"),
+        ("d.jsonl", b'{"query": "a", "problem": "b"}', "problem or query"),
         ("d.jsonl", b"\n", "has no rows"),
         ("d.json", b'[\n{"prompt": "a"},\n]', "line 3: not valid JSON"),
         ("d.csv", b'prompt,answer\n"a\nb",1\nc, d,2\n', "line 4: 3 cells"),
