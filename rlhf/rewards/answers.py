@@ -1,10 +1,18 @@
-"""The built-in rewards, which compare a completion with the row's answer."""
+"""The built-in rewards, which compare a completion with the row's answer.
 
+Each ignores the model's reasoning. Given `prompt_text`, it also knows when the chat template
+opened reasoning that the completion never closed.
+"""
+
+import functools
+import logging
 import re
 from decimal import Decimal
 from typing import Any
 
 from rlhf.errors import InputError
+from rlhf.rewards import expected, extraction
+from rlhf.rewards.reasoning import without_reasoning
 
 _NUMBER = re.compile(
     r"(?P<minus>(?<![\w)])-\\?\$?)?"
@@ -14,76 +22,79 @@ _NUMBER = re.compile(
 _UNIT = re.compile(r"\\text\{[^{}\d]*\}\^\{?\d\}?")
 _HEADING = re.compile(r"\**(?:[A-Za-z]|\d+\.\s+\S)")
 """In Markdown, `#### Step 1` and `#### 1. Add` are headings, not answers."""
+_FORMULA = re.compile(r"\\(?:sqrt|pi|log|ln|sin|cos|tan|pm)|[√π±]|[A-Za-z]\^")
 
 
-def exact(completion: str, answer: Any) -> float:
+def exact(completion: str, answer: Any, *, prompt_text: str = "") -> float:
     """1 if the completion is the answer, apart from white space around them."""
-    texts = accepted(answer)
+    return float(without_reasoning(completion, prompt_text) in _exact_texts(answer))
+
+
+def gsm8k(completion: str, answer: Any, *, prompt_text: str = "") -> float:
+    """1 if the completion's final number is the answer's."""
+    right = _right_numbers(answer)
+    reply = without_reasoning(completion, prompt_text)
+    marked = reply.rpartition("####")[2].strip().partition("\n")[0] if "####" in reply else ""
+    boxes = [box for box in extraction.boxes(reply) if not extraction.is_blank(box.content)]
+    if _numbers(marked) and not _HEADING.match(marked):
+        given = _numbers(marked)[:1]
+    elif boxes:
+        given = _numbers(_UNIT.sub("", boxes[-1].content.rpartition("=")[2]))
+    else:
+        given = _numbers(reply)[-1:]
+    return float(len(given) == 1 and given[0] in right)
+
+
+def math(completion: str, answer: Any, *, prompt_text: str = "") -> float:
+    """1 if the completion's final answer is mathematically equal to the row's."""
+    from rlhf.rewards import maths  # Needs the math extra, and starts a process.
+
+    result = maths.math(completion, answer, prompt_text=prompt_text)
+    if result["undecided"]:
+        _warn_once_of_undecided()
+    return result["score"]
+
+
+@functools.cache
+def _warn_once_of_undecided() -> None:
+    logging.getLogger(__name__).warning(
+        "math scored 0 for a formula that it could not read or compare. "
+        "reward.function=math counts these in reward/undecided"
+    )
+
+
+def _exact_texts(answer: Any) -> list[str]:
+    texts = expected.texts(answer)
     if any("\n#### " in text for text in texts):
         raise InputError(
             "the answer is a worked solution that ends in ####, which no completion will equal. "
             "Set reward.function=gsm8k"
         )
-    return float(completion.strip() in texts)
+    return texts
 
 
-def gsm8k(completion: str, answer: Any) -> float:
-    """1 if the completion's final number is the answer's."""
-    expected = []
-    for text in accepted(answer):
-        numbers = _numbers(text.rpartition("####")[2])
-        if len(numbers) != 1:
+def _check_exact(answer: Any) -> None:
+    _exact_texts(answer)
+    if expected.is_printed_list(answer):
+        raise InputError(
+            f"the answer {answer!r:.60} is a list saved as text. Save a real list, in JSONL or "
+            "Parquet: of the right answers, or of this one text if a reply must spell it out"
+        )
+    if re.fullmatch(r"\$*\\boxed\{\s*\}\$*", str(answer).strip()):
+        raise InputError("the answer is an empty box. Fill the row, or check data.answer_key")
+
+
+def _right_numbers(answer: Any) -> list[Decimal]:
+    right = []
+    for text in expected.quantities(answer):
+        final = _UNIT.sub("", text.rpartition("####")[2])
+        if len(numbers := _numbers(final)) != 1 or _FORMULA.search(final):
             raise InputError(
                 f"the answer must be one number, or end in `#### number`, but is {text!r:.60}. "
                 "Check data.answer_key, or set reward.function=math"
             )
-        expected += numbers
-    marked = marked_line(completion, "####") if "####" in completion else ""
-    if _numbers(marked) and not _HEADING.match(marked):
-        given = _numbers(marked)[:1]
-    elif boxed := boxes(completion):
-        given = _numbers(_UNIT.sub("", boxed[-1].rpartition("=")[2]))
-    else:
-        given = _numbers(completion)[-1:]
-    return float(len(given) == 1 and given[0] in expected)
-
-
-def accepted(answer: Any) -> list[str]:
-    """The right answers as text. A list names several."""
-    if answer is None or answer == []:
-        raise InputError(
-            "the row has no answer to compare with. Name its column in data.answer_key, "
-            "fill the row, or set a reward.function that needs none"
-        )
-    if isinstance(answer, list):
-        return [text for one in answer for text in accepted(one)]
-    if isinstance(answer, dict):
-        raise InputError(
-            f"the answer is an object with the keys {', '.join(answer)}. "
-            "Choose one with data.answer_key=column.key"
-        )
-    if isinstance(answer, float):
-        plain = format(Decimal(repr(answer)), "f")
-        return [plain, plain.removesuffix(".0")]
-    return [str(answer).strip()]
-
-
-def marked_line(text: str, mark: str) -> str:
-    """The first line of text after the last `mark`."""
-    return text.rpartition(mark)[2].strip().partition("\n")[0]
-
-
-def boxes(text: str) -> list[str]:
-    r"""The content of each closed `\boxed{...}`."""
-    found: list[str] = []
-    starts: list[int | None] = []
-    for match in re.finditer(r"\\boxed\s*\{|\\[{}]|[{}]", text):
-        if match[0] == "}":
-            if starts and (start := starts.pop()) is not None:
-                found.append(text[start : match.start()].strip())
-        elif match[0] not in (r"\{", r"\}"):
-            starts.append(None if match[0] == "{" else match.end())
-    return found
+        right += numbers
+    return right
 
 
 def _numbers(text: str) -> list[Decimal]:
@@ -94,3 +105,7 @@ def _numbers(text: str) -> list[Decimal]:
         / Decimal(match["divisor"] or 1)
         for match in _NUMBER.finditer(text)
     ]
+
+
+CHECKS = {"exact": _check_exact, "gsm8k": _right_numbers, "math": expected.formulas}
+"""For each built-in, a quick function that raises for an answer that no reply can match."""

@@ -1,5 +1,6 @@
 """Reads `reward.function` and `reward.weights`."""
 
+import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -52,12 +53,20 @@ def files(config: RewardConfig) -> list[str]:
 
 
 def answer_check(config: RewardConfig) -> Callable[[Any], None]:
-    """Raises for an answer that would stop the run when drawn. Only quick built-ins are asked."""
-    quick = {"exact": answers.exact, "gsm8k": answers.gsm8k} if config.on_error == "stop" else {}
-    used = [quick[term.spec] for term in terms(config) if term.spec in quick]
+    """Raises for an answer that no reply can match under a built-in reward.
+
+    Under `reward.on_error=skip` the run can go on without the row, so the first only warns.
+    """
+    checks = [answers.CHECKS[term.spec] for term in terms(config) if term.spec in answers.CHECKS]
 
     def check(answer: Any) -> None:
-        for reward in used:
-            reward("", answer)
+        try:
+            for one in checks:
+                one(answer)
+        except InputError as error:
+            if config.on_error == "stop":
+                raise
+            logging.getLogger(__name__).warning("In at least one row, %s", error)
+            checks.clear()
 
     return check

@@ -1,9 +1,24 @@
-"""What `exact`, `gsm8k` and `math` accept."""
+"""What `exact` and `gsm8k` accept, and what holds for `math` as well."""
 
+import logging
+
+import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from rlhf import rewards
+from rlhf.config.inputs import RewardConfig
 from rlhf.errors import InputError
 from rlhf.rewards.answers import exact, gsm8k
+
+NAMES = ["exact", "gsm8k", "math"]
+
+
+def built_in(name):
+    if name == "math":
+        pytest.importorskip("math_verify")
+    return getattr(rewards, name)
 
 
 @pytest.mark.parametrize(
@@ -54,40 +69,107 @@ def test_an_answer_that_no_completion_can_match_is_refused():
         gsm8k("12", "Paris")
 
 
+@pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize(
-    ("completion", "answer", "expected"),
+    ("opening", "closing", "ending"),
     [
-        (r"So \boxed{0.5}.", r"\frac{1}{2}", 1),
-        (r"\boxed{(x+1)^2}", r"Expand: $\boxed{x^2+2x+1}$.", 1),
-        (r"\boxed{\{2, 1\}}", r"\{1,2\}", 1),
-        (r"Work.\nThe answer is $2\sqrt{2}$.", r"\sqrt{8}", 1),
-        ("**Answer:** 18", "9 * 2\n#### 18", 1),
-        ("18", 18, 1),
-        ("The answer is 18. She sells 9 eggs.", 18, 1),
-        (r"<think>\boxed{17}</think>\boxed{18}", "18", 1),
-        (r"\boxed{18}, that is \boxed{18.0}", "18", 1),
-        ("The answer is:\n\\[\n18\n\\]", "18", 1),
-        ("**Final Answer:**\n\n$$\n18\n$$", "18", 1),
-        ("The answer is 18 dollars per day.", "18", 1),
-        ("The answer is 18 million.", "18", 0),
-        ("The answer is 18 or nineteen", "18", 0),
-        ("The answer is 18. Or maybe 17.", "18", 0),
-        (r"\boxed{17}", "18", 0),
-        ("17 or 18", "18", 0),
-        ("17, 18", "18", 0),
-        ("The answer is 17 or 18", "18", 0),
-        ("The answer is 17 and 18", "18", 0),
-        ("The answer is 17. No, 18", "18", 0),
-        (r"\boxed{17 \text{ or } 18}", "18", 0),
-        (r"\boxed{17, 18}", "18", 0),
-        (r"\boxed{17} or \boxed{18}", "18", 0),
-        ("I tried 16, then 17, then 18", "18", 0),
-        (r"\boxed{18", "18", 0),
-        ("", "18", 0),
+        ("<think>", "</think>", ""),
+        ("[THINK]", "[/THINK]", ""),
+        ("<seed:think>", "</seed:think>", ""),
+        ("<|channel>thought\n", "<channel|>", ""),
+        ("<|START_THINKING|>", "<|END_THINKING|><|START_RESPONSE|>", "<|END_RESPONSE|>"),
+        ("<|channel|>analysis<|message|>", "assistant<|channel|>final<|message|>", ""),
+        (
+            "<|channel|>analysis<|message|>",
+            "<|end|><|start|>assistant<|channel|>final<|message|>",
+            "<|return|>",
+        ),
     ],
 )
-def test_math_takes_one_committed_answer(completion, answer, expected):
-    pytest.importorskip("math_verify")
-    from rlhf.rewards.maths import math
+def test_reasoning_is_never_the_answer(name, opening, closing, ending):
+    reward, thought = built_in(name), "Is it \\boxed{7}?\n#### 7"
+    for reply in (f"{opening}{thought}{closing}8{ending}", f"{thought}{closing}\n8{ending}"):
+        assert (reward(reply, "8"), reward(reply, "7")) == (1, 0)
+    assert reward(f"{opening}7", "7") == reward(f"{opening}7{closing}{ending}", "7") == 0
+    assert reward(f"{opening}1{closing}{opening}7", "7") == 0
+    assert reward(f"8{opening}{thought}{closing}", "8") == 1
+    assert reward("7", "7", prompt_text=f"Sum?{opening}\n") == 0
+    assert reward(f"7{closing}8", "8", prompt_text=f"Sum?{opening}\n") == 1
+    assert reward("7", "7", prompt_text=f"Think after {opening}. Sum?{opening}{closing}") == 1
+    assert reward("8", f"{opening}{thought}{closing}8") == 1
 
-    assert math(completion, answer)["score"] == expected
+
+@pytest.mark.parametrize("name", ["gsm8k", "math"])
+def test_a_box_in_the_reasoning_is_not_offered(name):
+    reply = r"<think>Is it \boxed{7}? No.</think>It is \boxed{8}."
+    assert [built_in(name)(reply, answer) for answer in (8, 7)] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("name", "answer", "message"),
+    [
+        *((name, r"\boxed{}", "answer") for name in NAMES),
+        *((name, "<think>It is 7", "only reasoning") for name in NAMES),
+        *((name, {"value": 7}, "an object") for name in NAMES),
+        *((name, [float("nan")], "no answer") for name in NAMES),
+        ("exact", "['NYC', 'New York']", "list saved as text"),
+        ("gsm8k", "[3, 8]", "one number"),
+        ("gsm8k", r"\sqrt{2}", "one number"),
+        ("gsm8k", "The proof is left to the reader.", "one number"),
+        ("math", r"So the sum is $\boxed{ }$.", "no formula"),
+        ("math", "The proof is left to the reader.", "no formula"),
+        ("math", "Add 3 to both sides, and then divide by 2", "no formula"),
+        ("math", "The answer is left to the reader.", "no formula"),
+        ("math", "9 * 2\n####", "no formula"),
+        ("math", "{'value': '7'}", "no formula"),
+        ("math", "[]", "no formula"),
+    ],
+)
+def test_the_check_before_a_run_refuses(name, answer, message, caplog):
+    with pytest.raises(InputError, match=message):
+        rewards.answer_check(RewardConfig(function=name))(answer)
+    check = rewards.answer_check(RewardConfig(function=name, on_error="skip"))
+    with caplog.at_level(logging.WARNING):
+        check(answer), check(answer)
+    assert len(caplog.records) == 1 and message in caplog.text
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        "Evelyn",
+        "infinitely many solutions",
+        "12 square feet per hour",
+        "x = 1 or x = 2 or x = 3",
+        r"\text{The midpoints form a regular hexagon.}",
+        r"\begin{pmatrix} ab & cd \\ ad & bc \end{pmatrix}",
+        "ab + bc + cd + de + ef",
+        "[3, 8]",
+        r"\{\}",
+    ],
+)
+def test_an_unusual_answer_passes_the_check_and_can_be_matched(answer):
+    rewards.answer_check(RewardConfig(function=["exact", "math"]))(answer)
+    assert built_in("math")(rf"So \boxed{{{answer}}}", answer) == 1
+
+
+@pytest.mark.parametrize("name", ["gsm8k", "math"])
+@pytest.mark.parametrize("answer", ["['3', '8']", '["3","8"]', "['3' '8']", np.array([3, 8])])
+def test_a_list_saved_as_text_is_a_list(name, answer):
+    assert [built_in(name)(reply, answer) for reply in ("3", "8", "38")] == [1, 1, 0]
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("answer", [float(np.float32(0.1)), np.float32(0.1), "0.10000000149"])
+def test_a_widened_float32_is_the_number_that_was_saved(name, answer):
+    assert [built_in(name)(reply, answer) for reply in ("0.1", "0.11")] == [1, 0]
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.decimals("-999.999", "999.999", places=3))
+def test_any_short_decimal_survives_float32(number):
+    assert gsm8k(f"{number:f}", float(np.float32(number))) == 1
+
+
+def test_a_long_decimal_is_not_shortened():
+    assert exact("3.1415927", "3.14159265358979") == exact("0.1", 0.10000000001) == 0
