@@ -14,10 +14,12 @@ from rlhf.config.schema import AlgorithmConfig
 pytestmark = pytest.mark.oracle
 FOLDER = Path(os.environ.get("RLHF_ORACLE_DIR") or Path(__file__).parent / "oracle")
 CASES = [c for path in sorted(FOLDER.glob("*.json")) for c in json.loads(path.read_text())["cases"]]
+COMPARED = set()
 
 
 def cases(*functions):
     chosen = [case for case in CASES if case["function"] in functions]
+    COMPARED.update(case["function"] for case in chosen)
     return pytest.mark.parametrize("case", chosen, ids=[case["name"] for case in chosen])
 
 
@@ -43,12 +45,6 @@ def close(found, expected):
     found, expected = (torch.as_tensor(x, dtype=torch.float64).detach() for x in (found, expected))
     assert found.shape == expected.shape
     assert ((found - expected).abs() <= 1e-7 * expected.abs().clamp(min=1)).all(), (found, expected)
-
-
-def test_every_function_is_covered():
-    known = "whiten gae reinforce_pp remax grpo dr_grpo rloo reinforce_pp_baseline ppo gspo cispo"
-    known += " value_loss k1 k2 k3 adaptive_kl truncated_is overlong"
-    assert CASES and {case["function"] for case in CASES} <= set(known.split())
 
 
 @cases("whiten")
@@ -185,3 +181,9 @@ def test_overlong_penalty(case):
     lengths = case["inputs"]["lengths"]
     found = [advantages.overlong_penalty(length, limit, buffer, factor) for length in lengths]
     close(found, case["expected"]["penalty"])
+
+
+def test_every_function_is_covered():
+    """Each estimator and loss that a config can name has recorded values, and a test reads them."""
+    offered = {*advantages.BY_GROUP, *advantages.BY_TOKEN, *losses.POLICY_LOSSES, *kl.ESTIMATORS}
+    assert offered - COMPARED == set()
