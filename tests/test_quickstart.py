@@ -1,4 +1,11 @@
-"""The real model learns the bundled task, and plain transformers agrees about the export."""
+"""The quick start installs only what is missing, and the real model learns the bundled task."""
+
+import os
+import shutil
+import subprocess
+import sysconfig
+import venv
+from pathlib import Path
 
 import harness
 import nodes
@@ -34,3 +41,42 @@ def test_the_held_out_rows_are_unseen():
     for path in (RECIPES / "data").glob("*_val.jsonl"):
         train = path.with_name(path.name.replace("val", "train"))
         assert not set(path.read_text().splitlines()) & set(train.read_text().splitlines())
+
+
+def test_the_script_installs_only_when_something_is_missing(tmp_path):
+    """In a copy whose environment sees this one's packages, and whose pip only takes note."""
+    root, copy = Path(__file__).parents[1], tmp_path / "copy"
+    shutil.copytree(root / "scripts", copy / "scripts")
+    venv.create(copy / ".venv", symlinks=True)
+    (site,) = copy.glob(".venv/lib/*/site-packages")
+    project = (root / "pyproject.toml").read_text()
+    files = {
+        copy / "pyproject.toml": project,
+        copy / "rlhf/__init__.py": "",
+        copy / "rlhf/train.py": "import sys; print('train', *sys.argv[1:])",
+        copy / ".venv/bin/pip": "#!/bin/sh\necho pip",
+        site / "pip.py": "print('pip')",
+        site / "paths.pth": f"{copy}\n{sysconfig.get_path('purelib')}",
+        tmp_path / "nvidia-smi": "#!/bin/sh\nexit 1",
+    }
+    for path, text in files.items():
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(text)
+        path.chmod(0o755)
+
+    def run(script, *arguments):
+        environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+        command = [copy / "scripts" / script, *arguments]
+        return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True).split()
+
+    run("setup", "dev")
+    assert run("quickstart", "run.steps=1") == ["train", "run.steps=1"]
+    (copy / "pyproject.toml").write_text(f"# A comment.\n{project}")
+    assert run("quickstart") == ["train"]
+    (copy / "pyproject.toml").write_text(project.replace('"peft>=', '"peft>=999.'))
+    assert (run("quickstart"), run("setup", "dev")) == (["train"], ["pip"])
+    (copy / "pyproject.toml").write_text(project.replace('"rich>=', '"absent-package>='))
+    assert run("quickstart") == ["pip", "train"]
+    (copy / "pyproject.toml").write_text(project)
+    (site / "paths.pth").write_text(f"{root}\n{sysconfig.get_path('purelib')}")
+    assert run("setup") == ["pip"]
