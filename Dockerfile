@@ -5,6 +5,8 @@
 #   docker run --gpus all --shm-size 16g -v "$PWD:/workspace" rlhf python -m rlhf.train
 #
 # This file is unbuilt: no image has been made from it, and it has not run on a real cluster.
+# ENGINE=sglang also needs an index with the kernel packages that SGLang pins, which is unverified;
+# see SGLang's install guide.
 
 # DeepSpeed and the engines compile kernels at run time, so the image needs nvcc.
 FROM nvidia/cuda:13.0.2-devel-ubuntu24.04
@@ -23,6 +25,9 @@ COPY . /opt/rlhf
 # pip only warns about an extra that does not exist; `pip show` fails.
 RUN pip install --no-cache-dir "/opt/rlhf[${ENGINE},${EXTRAS}]" \
     && pip show "${ENGINE}"
+# Or each new container downloads and compiles these at its start. `vllm download-kernels` runs
+# the same command, but vLLM's command line looks for a GPU, which a build does not have.
+RUN PIP_NO_CACHE_DIR=1 python -m flashinfer download-kernels
 
 WORKDIR /workspace
 CMD ["python", "-m", "rlhf.doctor"]

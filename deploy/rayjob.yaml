@@ -56,6 +56,14 @@ spec:
                 image: *image
                 env: *env
                 resources:
-                  limits: {cpu: "64", memory: 512Gi, nvidia.com/gpu: 8}
+                  limits:
+                    cpu: "64"
+                    memory: 512Gi
+                    nvidia.com/gpu: 8
+                    # Without RDMA, NCCL falls back to TCP between nodes. Uncomment the next three
+                    # lines, with the resource name that your cluster's device plugin gives.
+                    # rdma/rdma_shared_device_a: 1
+                # securityContext:
+                #   capabilities: {add: [IPC_LOCK]}
                 volumeMounts: *mounts
             volumes: *volumes

@@ -27,9 +27,15 @@ port=$((20000 + SLURM_JOB_ID % 10000)) # Above the ports of Ray's workers.
 RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
 export RAY_AUTH_TOKEN RAY_USAGE_STATS_ENABLED=0
 
+# A large cluster needs many sockets, and RDMA needs locked memory. `ray start` raises neither
+# limit, and Slurm passes on the login node's, so each node raises them as far as it may.
+raise_limits='ulimit -Sn hard && ulimit -Sl hard'
+eval "$raise_limits"
+
 trap 'jobs -p | xargs -r kill 2>/dev/null || true' EXIT
-step=(srun --ntasks-per-node=1 --cpus-per-task="$SLURM_CPUS_PER_TASK")
-start=(ray start --block --num-cpus="$SLURM_CPUS_PER_TASK" --num-gpus="$gpus")
+step=(srun --propagate=NONE --ntasks-per-node=1 --cpus-per-task="$SLURM_CPUS_PER_TASK")
+start=(bash -c "$raise_limits"' && exec "$@"' bash)
+start+=(ray start --block --num-cpus="$SLURM_CPUS_PER_TASK" --num-gpus="$gpus")
 
 "${step[@]}" --nodes=1 --ntasks=1 --nodelist="$head" \
   "${start[@]}" --head --port="$port" --include-dashboard=false &

@@ -18,8 +18,10 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 SLURM = ROOT / "deploy/slurm.sh"
 STAND_INS = {
     "scontrol": "printf 'one\\ntwo\\n'",
-    "srun": 'echo "$RAY_AUTH_TOKEN $*" >> steps; exec sleep 60',
-    "ray": "",
+    "srun": """ulimit -Sn 200; ulimit -Sl 0; export STEP="$*"
+        while [[ $1 = --* ]]; do shift; done; exec "$@" """,
+    "ray": """[ "$1" = start ] || exit 0
+        echo "$RAY_AUTH_TOKEN $STEP limits $(ulimit -Sn) $(ulimit -Sl)" >> steps; exec sleep 60""",
     "python": """case $1 in
         -c) echo token ;;
         -) until [ "$(cat steps | wc -l)" = 2 ]; do sleep 0.05; done ;;
@@ -58,6 +60,15 @@ def test_the_rayjob_waits_for_all_its_gpus_and_writes_to_the_shared_volume():
         assert Path(config.run.dir).is_relative_to(mount["mountPath"])
 
 
+def test_the_rayjobs_rdma_example_fits_where_it_stands():
+    text = (ROOT / "deploy/rayjob.yaml").read_text()
+    job = yaml.safe_load(re.sub(r"# (?=rdma/|securityContext|  capabilities)", "", text))
+    (workers,) = job["spec"]["rayClusterSpec"]["workerGroupSpecs"]
+    (container,) = workers["template"]["spec"]["containers"]
+    assert any(name.startswith("rdma/") for name in container["resources"]["limits"])
+    assert container["securityContext"]["capabilities"]["add"] == ["IPC_LOCK"]
+
+
 def test_the_slurm_script_starts_every_node_and_lets_the_driver_save(tmp_path):
     for name, body in STAND_INS.items():
         (tmp_path / name).write_text(f"#!/usr/bin/env bash\n{body}\n")
@@ -79,3 +90,5 @@ def test_the_slurm_script_starts_every_node_and_lets_the_driver_save(tmp_path):
     steps = (tmp_path / "steps").read_text()
     assert re.search(r"^token .*--nodelist=one .*--head", steps, re.M)
     assert re.search(r"^token .*--exclude=one .*--address=one:20007", steps, re.M)
+    hard = subprocess.check_output(["bash", "-c", "echo $(ulimit -Hn) $(ulimit -Hl)"], text=True)
+    assert steps.count(f"limits {hard}") == 2
