@@ -7,7 +7,9 @@ import re
 from typing import NamedTuple
 
 HEDGE = re.compile(
-    r"\b(?:maybe|perhaps|possibly|alternatively|(?:could|might)(?: also)? be(?! [a-z]{2}))\b", re.I
+    r"\b(?:maybe|perhaps|possibly|alternatively|(?:another|other) (?:possib\w+|answer|guess)"
+    r"|(?:could|might|may)(?: also)? be(?! [a-z]{2}))\b",
+    re.I,
 )
 
 _BOX = re.compile(
@@ -31,13 +33,15 @@ _MATHS = (
 )
 """LaTeX, in which letters are not words. The dollars of `$5 and $6` are money."""
 _WORD = re.compile(
-    rf"{_MATHS}|(?:(?<![\w^+*/=])|(?<=[*/])(?=[A-Za-z]{{3}}))(?!(?:and|or|sqrt|pi|sin|cos|tan|log|ln|exp)\b)"
+    rf"{_MATHS}|(?:(?<![\w^+*/=])|(?<=[*/])(?=[A-Za-z]{{3}}))(?!(?:and|or|percent|sqrt|pi|sin|cos|tan|log|ln|exp)\b)"
     r"(?!\w\w [-+] )(?!(?<=[-+] )\w\w\b)"  # The products in `ab + bc`.
     r"(?P<word>[^\W\d_]{2,}(?:['-][^\W\d_]+)*|[Ia](?= [a-z]{3}))(?![\w^(+=])"
 )
 _SENTENCE_END = re.compile(rf"{_MATHS}|(?P<end>[.?!](?<![\dn)]!|\.\.)\**(?:\s+|\Z)|\n\s*)")
-_OR = re.compile(r"(?<![a-z])(?:or|either)(?![a-z])", re.I)
-_SECOND_GUESS = re.compile(rf"{HEDGE.pattern}|^\W*or\b", re.I)
+_OR = re.compile(r"(?<![a-z])(?:or|either|otherwise)(?![a-z])", re.I)
+_SECOND_GUESS = re.compile(rf"{HEDGE.pattern}|^\W*(?:or|otherwise|(?:option|guess) \w)\b", re.I)
+_RIVAL_BEFORE = re.compile(r"(?:^|[\s$(])(-?\d+)[$\\) ]* or [$\\( ]*\Z")
+_RIVAL_AFTER = re.compile(r"[$\\)( ]* \(?or (?:maybe )?[$\\( ]*(-?\d+)[$\\) ]*(?:\.?\Z|\.?\n|\. )")
 _DOUBT = re.compile(r"(?:\b(?:not|never|than|least|most|between|or)|n't)(?: be)?\W*\Z", re.I)
 _VERB = re.compile(
     r"(?:\b(?:is|are|was|be|equals?|gets?|gives?|ha[sd]|have)|:)"
@@ -66,7 +70,9 @@ def final_answers(reply: str) -> list[list[str]]:
         return [[part for tag in _last_group(reply, tags) for part in _tagged_answer(tag)]]
     filled = [box for box in boxes(reply) if not is_blank(box.content)]
     if filled and not _FINAL_ANSWER_IS.search(reply, filled[-1].end):
-        return [[box.content for box in group] for group in (_last_group(reply, filled), filled)]
+        rivals = _unboxed_rivals(reply, filled[-1])
+        groups = _last_group(reply, filled), filled
+        return [[box.content for box in group] + rivals for group in groups]
     marked = _after_last_mark(reply)
     return [_conclusion(reply) if marked is None else marked]
 
@@ -132,6 +138,12 @@ def _last_group(text: str, spans: list[Span]) -> list[Span]:
     return spans[first:]
 
 
+def _unboxed_rivals(text: str, box: Span) -> list[str]:
+    r"""The 17 of `\boxed{18} or 17`. Only whole numbers: `\boxed{1/3} or 0.33` is no hedge."""
+    found = _RIVAL_BEFORE.search(text[: box.start][-60:]), _RIVAL_AFTER.match(text, box.end)
+    return [rival[1] for rival in found if rival] if box.content.lstrip("-").isdigit() else []
+
+
 def _side_by_side(lead: str, gap: str) -> bool:
     """Whether two boxes are offered together. `lead` comes before the first, `gap` between them.
 
@@ -140,14 +152,17 @@ def _side_by_side(lead: str, gap: str) -> bool:
     gap = re.sub(r"\\(?:text|mbox)\{([^{}]*)\}|\\[A-Za-z]+|\\[()\[\]]|\$", r" \1 ", gap)
     sentences = re.split(r"[.?!]\s+|\n\s*", gap.strip(" "))
     said = {word[0].lower() for word in words(gap)} - _FILLER
+    is_quoted = _QUOTING.search("".join(_sentences(lead)[-1:]) + gap)
     if len(sentences) == 1:
-        is_working = "=" in gap and not re.search("[,;]", gap)
-        is_list = re.search(r"\band\b", gap) and len(said) <= 3
-        return bool(_OR.search(gap) or HEDGE.search(gap) or is_list or not (said or is_working))
+        if _OR.search(gap) or HEDGE.search(gap):
+            return True
+        if (is_quoted and "answer" in gap) or ("=" in gap and not re.search(r"[,;]|\band\b", gap)):
+            return False
+        return not said or (len(said) <= 3 and bool(re.search(r"\band\b", gap)))
     nearest = next((sentence for sentence in reversed(sentences) if sentence.strip()), "")
     if _SECOND_GUESS.search(nearest):
         return True
-    return not said and "=" not in gap and not _QUOTING.search("".join(_sentences(lead)[-1:]) + gap)
+    return not said and "=" not in gap and not is_quoted
 
 
 def _sentences(text: str) -> list[str]:

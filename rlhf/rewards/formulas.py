@@ -39,6 +39,8 @@ _REWRITES = [
     (r"√ ?(\d+|[a-z]|\([^()]*\))", r"\\sqrt{\1}"),
     (r"(?<![\\A-Za-z])pi\b", r"\\pi "),
     (r"frac *(\\[a-z]+) *(\d|\{\w+\})", r"frac{\1}{\2}"),
+    (r"\\\\\[[\d.]+(?:pt|e[mx])\]", r"\\\\"),
+    (r"(?<=\d)(?: m| ?(?:[ckm]m|ft))(?:\^[23]|[²³])\Z", ""),
     (r"(?<=\w)\*\*(?=\w)", "^"),
     (r"\^(\d{2,})", r"^{\1}"),
     # The grammar for ANTLR 4.9 knows \gamma only as a function, and all of them know the letter.
@@ -49,6 +51,9 @@ _REWRITES = [
 ]
 _CONJUNCTION = re.compile(r",?\s*(?<![A-Za-z\\])(?:and|or)(?![A-Za-z])(?![^{}]*(?<!\\)\})")
 _TWO_UNITS = re.compile(rf"{_TEXT}\{{[^{{}}]*\}}[^^]*\d.*{_TEXT}")
+_LAST_VARIABLE = re.compile(r"(?:[\d}](?:[cdlot]|ab|bc)|\}[hms])\Z")
+"""math-verify would take the t of `2t` for a unit."""
+_CHOICE = re.compile(rf"\A(?:{_TEXT}\{{\([A-E]\) *\}}|\([A-E]\)) *(?=[-\d\\])")
 _REPEATING = re.compile(r"(\d*)\.(\d{0,20})\\overline\{(\d{1,40})\}")
 _LIST_SEPARATOR = re.compile(r";|,(?!\d{3}(?!\d))")
 _PERCENT = re.compile(rf"\\?%|{_TEXT}\{{ *(?:percent|\\?%) *\}}|\bpercent\b")
@@ -101,11 +106,12 @@ def _same(expected: str, given: str) -> bool | None:
 
 def _readings(formula: str) -> Iterator[str]:
     """What a formula may mean. Both sides of a comparison are read in the same way."""
-    units = not _TWO_UNITS.search(formula)
+    units = not (_TWO_UNITS.search(formula) or _LAST_VARIABLE.search(formula))
     decimal = _TIMES_TEN.sub(_written_out, _E_NOTATION.sub(_written_out, formula))
     decimal = _REPEATING.sub(_as_fraction, decimal)
     yield _normalize(decimal, units)
-    yield _normalize(_PERCENT.sub("", decimal), units)  # 12.5 for 12.5%
+    # 12.5 for 12.5%, and for `(B) 12.5`.
+    yield _normalize(_PERCENT.sub("", _CHOICE.sub("", decimal)), units)
     # The c of `a + b + c` is no unit, and 2e-1 may hold Euler's number.
     yield _normalize(formula if re.search(r"e[-+]", formula) else decimal, units=False)
 
