@@ -1,5 +1,8 @@
 """The ways in which a run fails."""
 
+import errno
+import os
+
 
 class InputError(ValueError):
     """A fault in config, data or plan (exit status 2).
@@ -18,6 +21,12 @@ class EngineDied(RunError):
 
 class PeerDied(RunError):
     """A worker that this one calls is gone. The message is that worker's name."""
+
+
+def lack_of_space(error: BaseException) -> str | None:
+    """The system's words for it, if this is the cause. Libraries in Rust pass on only those."""
+    reasons = map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
+    return next((reason for reason in reasons if reason in str(error)), None)
 
 
 class Stopped(BaseException):

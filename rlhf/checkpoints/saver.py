@@ -18,20 +18,30 @@ GRACE_S = 60
 
 class Saver:
     def __init__(
-        self, store: Store, groups: list[WorkerGroup], keep: int, timeout_s: float
+        self, store: Store, groups: list[WorkerGroup], keep: int, timeout_s: float, saved_step: int
     ) -> None:
+        self.saved_step = saved_step
+        """That of the newest whole checkpoint, or 0."""
         self._store, self._groups, self._keep, self._timeout_s = store, groups, keep, timeout_s
         self._publisher, self._closing = ThreadPoolExecutor(1), Event()
         self._pending: Future[None] | None = None
 
-    def save(self, step: int, state: dict[str, Any]) -> None:
+    def lacks(self, step: int) -> bool:
+        """Whether this step should be saved, and is not yet."""
+        return self._keep > 0 and step > self.saved_step
+
+    def save(self, state: dict[str, Any]) -> None:
+        """Save what the trainers hold now as the step `state["step"]`, if that is lacking."""
         self.finish()
+        if not self.lacks(step := state["step"]):
+            return
         try:
             folder = self._store.begin(step)
         except OSError as error:
             raise self._failure(step, error) from error
         for group in self._groups:
-            group.wait(group.call("save", folder))
+            with group.site.calls.uninterrupted():
+                group.wait(group.call("save", folder))
         self._pending = self._publisher.submit(self._publish, step, state)
 
     def check(self) -> None:
@@ -66,6 +76,7 @@ class Saver:
                         return
                 files |= written
             self._store.publish(step, state | {"files": files}, self._keep)
+            self.saved_step = step
         except (OSError, ray.exceptions.RayTaskError) as error:
             if step not in self._store.published():
                 self._store.discard(step)

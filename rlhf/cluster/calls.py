@@ -15,6 +15,8 @@ import ray
 from rlhf.cluster.host import Seat
 from rlhf.errors import EngineDied, InputError, PeerDied, RunError
 
+Span = tuple[str, str, float, float]
+"""Role, name, start and end."""
 DEATH_NOTICE_S = 2
 MEMORY_KEYS = {
     "rollout": "rollout.memory_fraction, rollout.tensor_parallel or placement.sleep",
@@ -32,6 +34,8 @@ class Call:
     name: str
     bulk: Any = None
     """A reference to the call's second result, which the driver never fetches."""
+    on_all_ranks: bool = False
+    """Only then can it hold collectives."""
     began: float = field(default_factory=time.time)
     done: bool = False
     value: Any = None
@@ -76,20 +80,34 @@ def log_tail(seat: Seat, count: int) -> str:
 
 
 class Calls:
-    def __init__(self, stall_s: float, start_s: float = 0) -> None:
-        """While a worker loads, `start_s` of silence is allowed too."""
+    def __init__(
+        self,
+        stall_s: float,
+        start_s: float = 0,
+        interrupt: Callable[[], None] = lambda: None,
+        stacks: Callable[[list[Seat]], str] = lambda seats: "",
+    ) -> None:
+        """While a worker loads, `start_s` of silence is allowed too.
+
+        `interrupt` runs several times a second in a wait, and may raise to end it. `stacks` quotes
+        what stalled workers are doing.
+        """
         self.stall_s, self.start_s = stall_s, start_s
         self.open: set[Call] = set()
-        self.spans: list[tuple[str, str, float, float]] = []
-        """Role, name, start and end of finished work, for the timeline."""
-        self.while_waiting: Callable[[], None] = lambda: None
-        """Runs several times a second. It may raise to end the wait."""
-        self.stacks: Callable[[list[Seat]], str] = lambda seats: ""
+        self.stalled = False
+        self._interrupt, self._stacks = interrupt, stacks
+        self._spans: list[Span] = []
         self._finished: queue.SimpleQueue[tuple[Call, Future[Any], float]] = queue.SimpleQueue()
         self._free_since: dict[str, float] = {}
+        self._interruptible = True
+        self._postponed: WorkerError | None = None
+        self._broken: set[str] = set()
+        """Roles with a dead rank, or whose ranks may be in different collectives."""
 
-    def watch(self, reference: Any, seat: Seat, name: str, bulk: Any = None) -> Call:
-        call = Call(seat, name, bulk)
+    def watch(
+        self, reference: Any, seat: Seat, name: str, bulk: Any = None, on_all_ranks: bool = False
+    ) -> Call:
+        call = Call(seat, name, bulk, on_all_ranks)
         self.open.add(call)
         reference.future().add_done_callback(
             lambda future: self._finished.put((call, future, time.time()))
@@ -99,6 +117,7 @@ class Calls:
     def wait(self, calls: Iterable[Call]) -> list[Any]:
         """The results, in order."""
         calls = list(calls)
+        self._raise_postponed()
         for call in calls:
             while not call.done:
                 self._next()
@@ -106,19 +125,45 @@ class Calls:
 
     def first(self, calls: Collection[Call]) -> Call:
         """Any one of `calls` that has ended."""
+        self._raise_postponed()
         ended = next((call for call in calls if call.done), None)
         while ended is None or ended not in calls:
             ended = self._next()
         return ended
 
+    def take_spans(self) -> list[Span]:
+        """The work that has finished since the last time, for the timeline."""
+        spans, self._spans = self._spans, []
+        return spans
+
     @contextlib.contextmanager
     def uninterrupted(self) -> Iterator[None]:
-        """Suspend `while_waiting`, for work that must not be left half done."""
-        check, self.while_waiting = self.while_waiting, lambda: None
+        """For work that must not be left half done.
+
+        A stop, and an error in generation that runs ahead, are raised at the first wait after it.
+        """
+        before, self._interruptible = self._interruptible, False
         try:
             yield
         finally:
-            self.while_waiting = check
+            self._interruptible = before
+
+    def keep_only(self, roles: Collection[str], patience_s: float) -> bool:
+        """After a failure, forget other roles' calls, and let those of `roles` end.
+
+        Gives whether all their ranks are then idle, and fit for a collective.
+        """
+        self.open = {call for call in self.open if call.seat.role in roles}
+        self._postponed = None
+        with contextlib.suppress(queue.Empty):
+            while self.open and self._broken.isdisjoint(roles):
+                self._close(*self._finished.get(timeout=patience_s))
+        return not self.open and self._broken.isdisjoint(roles)
+
+    def _raise_postponed(self) -> None:
+        if self._interruptible and (failure := self._postponed):
+            self._postponed = None
+            raise failure
 
     def _next(self) -> Call:
         began = time.monotonic()
@@ -126,48 +171,60 @@ class Calls:
             if (silence := time.monotonic() - began) > self.stall_s:
                 loading = any(call.name.startswith("start") for call in self.open)
                 if not loading or silence > self.start_s:
+                    self.stalled = True
                     raise RunError(self._stall(silence))
-        call, future, ended = event
-        self.open.discard(call)
-        if (error := future.exception()) is None:
-            call.value = future.result()
-            self._record(call, ended)
-        elif (failure := WorkerError(call, error)).died and call.retriable and not failure.of_peer:
-            call.lost = failure
-        else:
-            raise self._root_cause(failure)
-        call.done = True
+        call = event[0]
+        if failure := self._close(*event):
+            if call.retriable and failure.died and not failure.of_peer:
+                call.lost = failure
+            elif call.retriable and not self._interruptible:
+                self._postponed = self._postponed or failure
+            else:
+                raise self._root_cause(failure)
+            call.done = True
         return call
 
     def _poll(self, seconds: float) -> tuple[Call, Future[Any], float] | None:
-        self.while_waiting()
+        if self._interruptible:
+            self._interrupt()
         try:
             return self._finished.get(timeout=seconds)
         except queue.Empty:
             return None
 
+    def _close(self, call: Call, future: Future[Any], ended: float) -> WorkerError | None:
+        """Take in how a call ended, unless it has been forgotten. Gives its failure."""
+        if call not in self.open:
+            return None
+        self.open.remove(call)
+        if (error := future.exception()) is None:
+            call.value, call.done = future.result(), True
+            self._record(call, ended)
+            return None
+        dead = isinstance(error, ray.exceptions.RayActorError)
+        if dead or (call.on_all_ranks and call.seat.size > 1):
+            self._broken.add(call.seat.role)
+        return WorkerError(call, error)
+
     def _root_cause(self, failure: WorkerError) -> WorkerError:
         """A dead worker's peers may report their broken connections before Ray reports it."""
         deadline = time.monotonic() + DEATH_NOTICE_S
         while not failure.died and self.open and time.monotonic() < deadline:
-            if event := self._poll(0.1):
-                call, future, _ = event
-                self.open.discard(call)
-                if (error := future.exception()) and (other := WorkerError(call, error)).died:
-                    return other
+            if (event := self._poll(0.1)) and (other := self._close(*event)) and other.died:
+                return other
         return failure
 
     def _record(self, call: Call, ended: float) -> None:
         role = call.seat.role
         if role == "rollout":  # Requests overlap: keep their union.
-            last = next((span for span in reversed(self.spans) if span[0] == role), None)
+            last = next((span for span in reversed(self._spans) if span[0] == role), None)
             if last and last[1] == call.name and call.began <= last[3]:
-                self.spans.remove(last)
+                self._spans.remove(last)
                 call.began = min(call.began, last[2])
-            self.spans.append((role, call.name, call.began, ended))
+            self._spans.append((role, call.name, call.began, ended))
         elif call.seat.rank == 0:
             began = max(call.began, self._free_since.get(role, 0))
-            self.spans.append((role, call.name, began, ended))
+            self._spans.append((role, call.name, began, ended))
             self._free_since[role] = ended
 
     def _stall(self, silence: float) -> str:
@@ -178,4 +235,4 @@ class Calls:
         ]
         head = f"No worker finished anything for {silence:.0f} s (run.stall_s). Waiting for:"
         seats = [call.seat for _, call in sorted(oldest.items())]
-        return "\n".join([head, *lines]) + self.stacks(seats[:8])
+        return "\n".join([head, *lines]) + self._stacks(seats[:8])

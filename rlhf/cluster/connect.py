@@ -4,11 +4,15 @@ import contextlib
 import logging
 import os
 import secrets
+import signal
 import site
 import socket
 import tempfile
+import threading
 from collections.abc import Iterator
 from pathlib import Path
+
+import psutil
 
 from rlhf.cluster.environment import QUIET
 from rlhf.errors import InputError
@@ -36,15 +40,44 @@ def connected(address: str | None) -> Iterator[None]:
     if ray.is_initialized():
         yield
         return
-    with tempfile.TemporaryDirectory(prefix="rlhf-") as scratch:
+    if found := _address(address):
         try:
-            if found := _address(address):
-                _join(found)
-            else:
-                _embed(Path(scratch))
+            _join(found)
             yield
         finally:
             ray.shutdown()
+        return
+    with tempfile.TemporaryDirectory(prefix="rlhf-") as scratch:
+        driver, started = psutil.Process(), set()
+        others = set(driver.children())
+        try:
+            try:
+                _embed(Path(scratch))
+            finally:
+                started = set(driver.children()) - others
+            yield
+        finally:
+            _shut_down(started)
+
+
+def answers(timeout_s: float) -> bool:
+    """Whether the cluster's head is still there."""
+    import ray
+
+    answered = threading.Event()
+
+    def ask() -> None:
+        with contextlib.suppress(Exception):
+            ray.nodes()
+            answered.set()
+
+    threading.Thread(target=ask, daemon=True).start()
+    return answered.wait(timeout_s)
+
+
+def unblock_sigterm(_: object) -> None:
+    """Undo, in a worker, what it inherits from an embedded cluster."""
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
 
 
 def _address(configured: str | None) -> str | None:
@@ -70,14 +103,19 @@ def _join(address: str) -> None:
 
 
 def _embed(scratch: Path) -> None:
-    """A head asks cloud metadata services where it runs, unless its HOME holds this file."""
+    """Start Ray with SIGTERM blocked, as it blocks SIGINT itself.
+
+    A signal to the whole process group then leaves the trainers alive for the driver to save.
+    """
     import ray
 
+    # A head asks cloud metadata services where it runs, unless its HOME holds this file.
     (scratch / "ray_bootstrap_config.yaml").write_text("{}")
     home = str(Path.home())
     disguise = {"HOME": str(scratch), "PYTHONUSERBASE": site.getuserbase()}
     restore = {name: os.environ.get(name) for name in disguise}
     os.environ.update(disguise)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     try:
         ray.init(
             "local",
@@ -91,3 +129,20 @@ def _embed(scratch: Path) -> None:
         for name, value in restore.items():
             os.environ.pop(name)
             os.environ.update({name: value} if value is not None else {})
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _shut_down(started: set[psutil.Process]) -> None:
+    """Ray ends its processes with SIGTERM, which these do not get: kill them and their children."""
+    import ray
+
+    family = []
+    for process in started:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            family += process.children(recursive=True)
+            if process.name() not in ("raylet", "gcs_server"):  # The driver takes leave of those.
+                process.kill()
+    ray.shutdown()
+    for process in family:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()

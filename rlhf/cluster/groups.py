@@ -10,12 +10,24 @@ import ray
 
 from rlhf.cluster import devices
 from rlhf.cluster.calls import Call, Calls, log_tail
+from rlhf.cluster.connect import unblock_sigterm
 from rlhf.cluster.environment import Environment
 from rlhf.cluster.host import AsyncHost, Host, Seat, dump_stacks
 from rlhf.cluster.reservation import Reservation
 from rlhf.cluster.survey import on_nodes, working_dir
 
 Method = str | Callable[..., Any]
+
+
+def stacks(reservation: Reservation, pids: dict[str, Call], seats: list[Seat]) -> str:
+    """Make these workers write their stacks to their logs, and quote those."""
+    notes = []
+    for seat in seats:
+        if (pid := pids.get(str(seat))) and pid.done:
+            node = reservation.layout.nodes[seat.bundles[0]]
+            (state,) = on_nodes([node.id], dump_stacks, pid.value)
+            notes.append(f"\n\n{seat} (process {pid.value}) is {state}.{log_tail(seat, 40)}")
+    return "".join(notes)
 
 
 @dataclass
@@ -28,16 +40,6 @@ class Site:
     logs: Path
     overlap: bool
     pids: dict[str, Call] = field(default_factory=dict)
-
-    def stacks(self, seats: list[Seat]) -> str:
-        """Make these workers write their stacks to their logs, and quote those."""
-        notes = []
-        for seat in seats:
-            if (pid := self.pids.get(str(seat))) and pid.done:
-                node = self.reservation.layout.nodes[seat.bundles[0]]
-                (state,) = on_nodes([node.id], dump_stacks, pid.value)
-                notes.append(f"\n\n{seat} (process {pid.value}) is {state}.{log_tail(seat, 40)}")
-        return "".join(notes)
 
     def seat(self, role: str, rank: int, size: int, bundles: list[int]) -> Seat:
         layout = self.reservation.layout
@@ -64,12 +66,17 @@ class Site:
 class WorkerGroup:
     """Calls return at once; `wait` gives their results, or the first error of any group."""
 
-    def __init__(self, site: Site, role: str, bundles: list[list[int]]) -> None:
-        self.site, self.role = site, role
+    def __init__(
+        self,
+        site: Site,
+        role: str,
+        bundles: list[list[int]],
+        take_turn: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`take_turn` returns once this group may use its GPUs."""
+        self.site, self.role, self._take_turn = site, role, take_turn
         self.seats = [site.seat(role, rank, len(bundles), b) for rank, b in enumerate(bundles)]
         self.handles = [self._spawn(seat) for seat in self.seats]
-        self.before_call: Callable[[], None] = lambda: None
-        """Where the arbiter grants this group its turn."""
 
     def __len__(self) -> int:
         return len(self.seats)
@@ -90,33 +97,41 @@ class WorkerGroup:
         self.handles[rank] = self._spawn(self.seats[rank])
         return self._create(rank)
 
+    def end(self) -> None:
+        """End every rank at once, whatever it is doing."""
+        for handle in self.handles:
+            ray.kill(handle)
+
     def call(self, method: Method, *args: Any) -> list[Call]:
         """Call a method, or a function that takes the worker first, on every rank."""
         return self.scatter(method, [args] * len(self))
 
     def scatter(self, method: Method, args: Sequence[tuple], bulk: bool = False) -> list[Call]:
         """Like `call`, with arguments for each rank."""
-        self.before_call()
-        return [self.on(rank, method, *own, bulk=bulk) for rank, own in enumerate(args)]
+        self._take_turn()
+        return [self._send(rank, method, own, bulk, True) for rank, own in enumerate(args)]
 
     def on(self, rank: int, method: Method, *args: Any, bulk: bool = False) -> Call:
         """Call one rank, out of turn. With `bulk`, a second result stays in the object store."""
-        remote, calls, seat = self.handles[rank].call, self.site.calls, self.seats[rank]
-        name = getattr(method, "__name__", str(method))
-        if not bulk:
-            return calls.watch(remote.remote(method, *args), seat, name)
-        result, second = remote.options(num_returns=2).remote(method, *args)
-        return calls.watch(result, seat, name, second)
+        return self._send(rank, method, args, bulk, False)
 
     def each(self, method: Method, *args: Any) -> list[Call]:
         """Like `call`, but out of turn: for work that the arbiter or a sync has scheduled."""
-        return [self.on(rank, method, *args) for rank in range(len(self))]
+        return [self._send(rank, method, args, False, True) for rank in range(len(self))]
 
     def wait(self, calls: list[Call]) -> list[Any]:
         return self.site.calls.wait(calls)
 
     def drain(self) -> None:
         self.wait([call for call in self.site.calls.open if call.seat.role == self.role])
+
+    def _send(self, rank: int, method: Method, args: tuple, bulk: bool, on_all_ranks: bool) -> Call:
+        remote, calls, seat = self.handles[rank].call, self.site.calls, self.seats[rank]
+        name = getattr(method, "__name__", str(method))
+        if not bulk:
+            return calls.watch(remote.remote(method, *args), seat, name, None, on_all_ranks)
+        result, second = remote.options(num_returns=2).remote(method, *args)
+        return calls.watch(result, seat, name, second, on_all_ranks)
 
     def _create(self, rank: int) -> Call:
         handle, seat, calls = self.handles[rank], self.seats[rank], self.site.calls
@@ -125,5 +140,7 @@ class WorkerGroup:
 
     def _spawn(self, seat: Seat) -> Any:
         if self.role == "rollout":
-            return self.site.spawn(AsyncHost, seat, max_concurrency=100_000)
+            handle = self.site.spawn(AsyncHost, seat, max_concurrency=100_000)
+            handle.__ray_call__.remote(unblock_sigterm)  # Engines and users' code start processes.
+            return handle
         return self.site.spawn(Host, seat)

@@ -2,25 +2,28 @@
 
 import contextlib
 import json
+import os
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
-
-import yaml
 
 from rlhf.checkpoints.store import Checkpoint
 from rlhf.cluster import connect, environment, nodes, plan_view, survey
 from rlhf.cluster.calls import WorkerError
 from rlhf.cluster.plan import Plan, make_plan
 from rlhf.cluster.reservation import Reservation
+from rlhf.config.modes import only_evaluates
 from rlhf.config.schema import Config
 from rlhf.errors import InputError, RunError, Stopped
+from rlhf.launch import ending, preflight, start, starts
 from rlhf.launch import folder as folders
-from rlhf.launch import preflight, start
 from rlhf.launch.signals import StopSignal
 from rlhf.reporting import Reporter
+from rlhf.reporting.records import write_whole
 from rlhf.reporting.text import printable
-from rlhf.run import Parts, Run
+from rlhf.rollout import evaluation
+from rlhf.run import Run
+from rlhf.steps import Steps
 
 
 def say(text: str) -> None:
@@ -40,17 +43,12 @@ def launch(config: Config) -> None:
             task = preflight.check(config, preflight.describe_models(config, say, earlier), say)
         plan = _plan(config, task.models)
         preflight.check_engine(config, plan)
-        with folders.claimed(config, folder, task.identity, say), StopSignal(say) as stop:
-            restarts = _Restarts(config.run.max_restarts)
-            while True:
-                try:
-                    return _attempt(config, task, plan, folder, stop, restarts)
-                except WorkerError as error:
-                    restarts.spend(error, "Restarting from the last checkpoint", say)
-                try:
-                    plan = _plan(config, task.models)
-                except InputError as error:  # The config was fine: the cluster has shrunk.
-                    raise RunError(f"The run cannot restart: {error}") from error
+        with (
+            folders.claimed(config, folder, task.identity, say),
+            StopSignal(say, folders.store_of(config, folder)) as stop,
+        ):
+            outputs = _with_restarts(config, task, plan, folder, stop)
+            say(f"Done: {', '.join(map(str, [*outputs, folder / 'report.html']))}")
 
 
 def _dry_run(config: Config, models: preflight.Models) -> None:
@@ -73,15 +71,40 @@ def _plan(config: Config, models: preflight.Models) -> Plan:
 
 
 class _Restarts:
-    def __init__(self, limit: int) -> None:
-        self.limit, self.used = limit, 0
+    def __init__(self, limit: int, stop: StopSignal) -> None:
+        self.limit, self.used, self._stop = limit, 0, stop
 
     def spend(self, error: WorkerError, action: str, tell: Callable[[str], None]) -> None:
         """Only a death is worth a restart: an exception would come again."""
+        self._stop.raise_if_received()  # The same signal may have ended the worker.
         if not error.died or self.used >= self.limit:
             raise error
         self.used += 1
         tell(f"Warning: {error.summary}. {action} ({self.used} of run.max_restarts={self.limit})")
+
+
+def _with_restarts(
+    config: Config, task: preflight.Task, plan: Plan, folder: Path, stop: StopSignal
+) -> list[Path]:
+    restarts, store = _Restarts(config.run.max_restarts, stop), folders.store_of(config, folder)
+    shown = environment.without_secrets(asdict(config))
+    resumed = folders.resume_point(config, folder, store, task.identity, say)
+    folders.check_visible(plan, folder, store, task.worker_files)
+    starts.record(shown, folder, resumed, say)
+    while True:
+        try:
+            return _attempt(config, task, plan, folder, resumed, stop, restarts)
+        except WorkerError as error:
+            restarts.spend(error, "Restarting from the last checkpoint", say)
+        except BrokenPipeError:
+            stop.raise_if_received()  # The same signal has ended whatever read our output.
+            raise
+        try:
+            plan = _plan(config, task.models)
+        except InputError as error:  # The config was fine: the cluster has shrunk.
+            raise RunError(f"The run cannot restart: {error}") from error
+        resumed = folders.resume_point(config, folder, store, task.identity, say)
+        folders.check_visible(plan, folder, store, task.worker_files)
 
 
 def _attempt(
@@ -89,52 +112,64 @@ def _attempt(
     task: preflight.Task,
     plan: Plan,
     folder: Path,
+    resumed: Checkpoint | None,
     stop: StopSignal,
     restarts: _Restarts,
-) -> None:
-    store = folders.store_of(config, folder)
-    resumed = folders.resume_point(config, folder, store, task.identity, say)
-    folders.check_visible(plan, folder, store, task.worker_files)
+) -> list[Path]:
+    """Gives the outputs to name when it is done."""
     with contextlib.ExitStack() as cleanup:
         reservation = Reservation(plan.layout, plan.device == "cuda")
         cleanup.callback(reservation.release)
         say(plan_view.as_text(plan, reservation.devices))
-        shown = environment.without_secrets(asdict(config))
-        (folder / "config.yaml").write_text(yaml.safe_dump(shown, sort_keys=False))
         described = plan_view.as_dict(plan, reservation.devices)
-        (folder / "plan.json").write_text(json.dumps(described, indent=1))
+        write_whole(folder / "plan.json", json.dumps(described, indent=1))
+        shown = environment.without_secrets(asdict(config))
+        if resumed and resumed.state["step"] == config.run.steps:  # This start trains nothing.
+            shown = starts.config_of(resumed, folder) or shown
         first = resumed.state["step"] + 1 if resumed else 0
         reporter = Reporter(folder, config.run.steps, config.run.loggers, shown, first)
-        cleanup.callback(reporter.close)
-        parts = start.start(
-            start.Context(config, task, plan, reservation, folder, store, reporter, stop),
-            lambda error: restarts.spend(error, "Replacing it", reporter.say),
+        cleanup.enter_context(reporter)
+
+        def on_death(error: WorkerError) -> None:
+            restarts.spend(error, "Replacing it", reporter.say)
+
+        store = folders.store_of(config, folder)
+        context = start.Context(
+            config, task, plan, reservation, folder, store, reporter, stop, on_death, cleanup
         )
-        cleanup.callback(parts.saver.close)
-        _train(config, task, parts, resumed, folder)
+        return _evaluate(context) if only_evaluates(config) else _train(context, resumed)
 
 
-def _train(
-    config: Config, task: preflight.Task, parts: Parts, resumed: Checkpoint | None, folder: Path
-) -> None:
-    run, tell = Run(config, parts, resumed), parts.reporter.say
+def _evaluate(context: start.Context) -> list[Path]:
+    config, reporter, val = context.config, context.reporter, context.task.data.val
+    assert val is not None  # The preflight checks have seen to it.
+    pool = start.for_evaluation(context)
+    metrics, rows = evaluation.evaluate(config, val, pool, 0, reporter.activity)
+    reporter.replies(0, rows)
+    reporter.step({"step": 0} | metrics, [], pool.calls.take_spans())
+    if "val/reward" not in metrics:
+        raise RunError(
+            "No reply could be scored. Set reward.on_error=stop to see the reward's error"
+        )
+    return [context.folder / "samples/val-0.jsonl"] if rows else []
+
+
+def _train(context: start.Context, resumed: Checkpoint | None) -> list[Path]:
+    config, task, folder = context.config, context.task, context.folder
+    parts = start.for_training(context, resumed.state["step"] if resumed else 0)
+    model = config.model.path
+    facts = {
+        "model": os.path.abspath(model) if os.path.isdir(model) else model,
+        "identity": task.identity,
+        "config": environment.without_secrets(asdict(config)),
+    }
+    steps = Steps(config, parts, facts)
+    if resumed:
+        steps.restore(resumed)
     try:
-        task.loop(run)
-        run._close_step()
-    except Stopped:
-        run._save()
-        parts.saver.finish()
-        kept = "saved" if config.run.keep_checkpoints and run._step else "nothing saved"
-        tell(f"Stopped after step {run._step}, {kept}. To resume, add run.dir={folder}")
+        task.loop(Run(config, parts, steps))
+        steps.close()
+        return ending.finish(parts, folder / "model", task.identity["data.chat_template"])
+    except (Exception, SystemExit, Stopped) as cause:
+        ending.rescue(parts, steps, cause, folder)
         raise
-    except Exception as error:
-        if not (isinstance(error, WorkerError) and error.died):
-            parts.saver.settle()
-        raise
-    run._save()
-    parts.saver.finish()
-    if parts.learner.version:
-        template = task.identity["data.chat_template"]
-        run.actor.wait(run.actor.call("export", folder / "model", template))
-    outputs = [folder / "model"] * bool(parts.learner.version) + [folder / "report.html"]
-    tell(f"Done: {', '.join(map(str, outputs))}")

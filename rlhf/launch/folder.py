@@ -10,17 +10,18 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from rlhf.checkpoints.shards import is_local
 from rlhf.checkpoints.store import Checkpoint, Store
 from rlhf.cluster import environment, survey
 from rlhf.cluster.plan import Plan
+from rlhf.config.modes import only_evaluates
 from rlhf.config.schema import Config
 from rlhf.errors import InputError
+from rlhf.launch import starts
+from rlhf.reporting.records import write_whole
 
 IDENTITY = "identity.json"
-OUTPUTS = ("config.yaml", "plan.json", "metrics.jsonl", "samples", "model", "report.html")
+OUTPUTS = ("config.yaml", "plan.json", "metrics.jsonl", "samples", "starts", "model", "report.html")
 
 
 def locate(config: Config, say: Callable[[str], None]) -> Path:
@@ -76,7 +77,7 @@ def claimed(
         if record.exists() and _has_records(folder):
             _refuse_changes(_read_identity(folder), identity, f"run.dir={folder}")
         else:
-            record.write_text(json.dumps(identity, indent=1))
+            write_whole(record, json.dumps(identity, indent=1))
         say(f"Run folder: {folder}")
         yield
 
@@ -141,19 +142,27 @@ def resume_point(
 
 def _allow_starting_over(config: Config, folder: Path, say: Callable[[str], None]) -> None:
     """A start with no checkpoint discards the folder's records, so it must not be a mistake."""
-    if trained := _has_records(folder):
-        before = yaml.safe_load((folder / "config.yaml").read_text())["run"]["checkpoint_dir"]
+    recorded = _has_records(folder)
+    if earlier := starts.first_config(folder) if recorded else None:
+        before = earlier["run"].get("checkpoint_dir")
         if before != environment.without_secrets(config.run.checkpoint_dir):
             raise InputError(
                 f"run.dir={folder} holds a run with run.checkpoint_dir={before or 'null'}. "
                 "Restore that to resume, or choose another folder"
             )
+    if earlier and earlier["run"].get("steps") and only_evaluates(config):
+        raise InputError(
+            f"run.dir={folder} holds a training run, whose records an evaluation would replace. "
+            "Choose another"
+        )
     if (folder / "model").exists():
         raise InputError(
             f"run.dir={folder} holds a finished run with no checkpoint to resume from, and "
             "its model would be overwritten. Choose another"
         )
-    if trained:
+    if recorded and only_evaluates(config):
+        say("Warning: this evaluation replaces the records that the folder holds")
+    elif recorded:
         say("Warning: the run has no checkpoint yet, so it starts again from step 1")
 
 

@@ -14,6 +14,7 @@ import ray
 from rlhf import data, rewards
 from rlhf.algorithms.algorithm import Algorithm
 from rlhf.cluster.plan import Plan
+from rlhf.config.modes import only_evaluates
 from rlhf.config.schema import Config
 from rlhf.errors import InputError
 from rlhf.launch import hub
@@ -86,7 +87,7 @@ def has_other_commits(models: Models, earlier: dict[str, Any]) -> bool:
 def check(config: Config, models: Models, say: Callable[[str], None]) -> Task:
     loop = _load_loop(config.run.loop)
     check_loggers(config.run.loggers)
-    if config.model.lora_rank:
+    if config.model.lora_rank and not only_evaluates(config):
         require("peft", "model.lora_rank", "lora")
     episode, schemas = choose_episode(config.rollout)
     if config.rollout.episode and not inspect.iscoroutinefunction(episode):
@@ -104,7 +105,7 @@ def check(config: Config, models: Models, say: Callable[[str], None]) -> Task:
         config.run.steps = math.ceil(rows / config.data.prompts_per_step)
     if not config.run.steps and loaded.val is None and not config.run.dry:
         raise InputError("run.steps=0 only evaluates, which needs data.val")
-    first = loaded.train[0]
+    first = (loaded.val if loaded.val and only_evaluates(config) else loaded.train)[0]
     text = tokenizer.decode(renderer.encode(first.content))
     for prompt in (first, loaded.unanswered):
         if prompt is not None and config.reward.function is not None:
@@ -135,9 +136,10 @@ def _sources(config: Config) -> dict[str, Source]:
     """With LoRA, the actor without its adapters is the reference."""
     model, algorithm = config.model, Algorithm(config.algorithm)
     paths: dict[str, str | None] = {"actor": None}
-    if algorithm.needs_critic:
+    trains = not only_evaluates(config)
+    if trains and algorithm.needs_critic:
         paths["critic"] = config.critic.path
-    if algorithm.needs_reference and (config.reference.path or not model.lora_rank):
+    if trains and algorithm.needs_reference and (config.reference.path or not model.lora_rank):
         paths["reference"] = config.reference.path
     if config.reward.model:
         paths["reward"] = config.reward.model

@@ -1,18 +1,30 @@
 """The first SIGINT or SIGTERM asks the run to save and stop; a second stops it at once."""
 
+import contextlib
+import os
 import signal
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
+from rlhf.checkpoints.store import Store
+from rlhf.cluster import connect
 from rlhf.errors import Aborted, Stopped
+
+REPEAT_S = 1
+"""The same signal again within this time is one request: `timeout` sends its signal twice."""
+SILENCE_S = 20
+"""How long a stopping run waits for Ray's head. Ray itself would exit with status 1 after 60."""
 
 
 class StopSignal:
-    def __init__(self, say: Callable[[str], None]) -> None:
-        self.received: int | None = None
-        self._say = say
+    def __init__(self, say: Callable[[str], None], store: Store) -> None:
+        self._say, self._store = say, store
+        self._received: int | None = None
+        self._received_at = 0.0
         self._previous: dict[int, Any] = {}
+        self._ended = threading.Event()
 
     def __enter__(self) -> "StopSignal":
         if threading.current_thread() is threading.main_thread():
@@ -21,17 +33,32 @@ class StopSignal:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._ended.set()
         for number, handler in self._previous.items():
             signal.signal(number, handler)
 
     def raise_if_received(self) -> None:
-        if self.received:
-            raise Stopped(self.received)
+        if self._received:
+            raise Stopped(self._received)
 
     def _handle(self, number: int, _: object) -> None:
-        if self.received:
+        if self._received is None:
+            self._received, self._received_at = number, time.monotonic()
+            # A handler may interrupt a print, so it must not print itself.
+            threading.Thread(target=self._watch, args=(number,), daemon=True).start()
+        elif number != self._received or time.monotonic() - self._received_at > REPEAT_S:
             raise Aborted(number)
-        self.received = number
-        # A handler may interrupt a print, so it must not print itself.
-        notice = "Saving, then stopping. Send the signal again to stop at once."
-        threading.Thread(target=self._say, args=(notice,), daemon=True).start()
+
+    def _watch(self, number: int) -> None:
+        """A signal that also ended a joined cluster leaves every call to Ray hanging."""
+        self._tell("Stopping; a second signal stops at once, without a last save. So far")
+        while not self._ended.wait(2):
+            if not connect.answers(SILENCE_S) and not self._ended.is_set():
+                self._tell("Stopped. The Ray cluster is gone, so no more can be saved:")
+                os._exit(128 + number)
+
+    def _tell(self, news: str) -> None:
+        with contextlib.suppress(OSError):
+            steps = self._store.published()
+            kept = f"the newest checkpoint is of step {steps[-1]}" if steps else "nothing is saved"
+            self._say(f"{news} {kept}")

@@ -1,14 +1,17 @@
 """Starts the worker groups on their bundles, and proves the weight sync."""
 
+import functools
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from rlhf.checkpoints.progress import Progress
 from rlhf.checkpoints.saver import Saver
 from rlhf.checkpoints.store import Store
 from rlhf.cluster import environment
 from rlhf.cluster.calls import Call, Calls, WorkerError
-from rlhf.cluster.groups import Site, WorkerGroup
+from rlhf.cluster.groups import Site, WorkerGroup, stacks
 from rlhf.cluster.plan import Plan
 from rlhf.cluster.reservation import Reservation
 from rlhf.cluster.turns import Turns
@@ -20,7 +23,7 @@ from rlhf.models import Source
 from rlhf.reporting import Reporter
 from rlhf.rollout.pool import Pool
 from rlhf.rollout.producer import Producer
-from rlhf.run import Parts
+from rlhf.steps import Parts
 from rlhf.sync.syncer import Syncer
 from rlhf.training.learner import Feeder, Learner
 
@@ -43,18 +46,35 @@ class Context:
     store: Store
     reporter: Reporter
     stop: StopSignal
+    on_death: Callable[[WorkerError], None]
+    """Raises if a dead replica may not be replaced."""
+    cleanup: ExitStack
 
 
-def start(context: Context, on_death: Callable[[WorkerError], None]) -> Parts:
+def for_evaluation(context: Context) -> Pool:
+    """Replicas that generate from the weights on disk, and any reward model."""
+    groups = _turns(context, context.stop.raise_if_received).groups
+    _load(context, groups)
+    rollout = groups["rollout"]
+
+    def use_loaded_weights() -> None:
+        rollout.wait(rollout.each("use_loaded_weights"))
+
+    use_loaded_weights()
+    return Pool(rollout, context.on_death, use_loaded_weights, lambda: None)
+
+
+def for_training(context: Context, saved_step: int) -> Parts:
     config, task, plan, reporter = context.config, context.task, context.plan, context.reporter
-    groups = _groups(context)
+    progress = Progress(context.stop.raise_if_received)
+    turns = _turns(context, progress.stop_if_asked)
+    groups = turns.groups
     feeders = _load(context, groups)
-    turns = Turns(plan, groups["rollout"], {role: f.group for role, f in feeders.items()})
     syncer = Syncer(config, plan, task.models.shapes["actor"], groups["actor"], turns)
     reporter.activity("proving the weight sync")
     syncer.connect()
     syncer.prove()
-    learner = Learner(config, task.algorithm, feeders)
+    learner = Learner(config, task.algorithm, feeders, progress)
 
     def resync() -> None:
         syncer.connect()
@@ -64,34 +84,33 @@ def start(context: Context, on_death: Callable[[WorkerError], None]) -> Parts:
     producer = Producer(
         config,
         task.data.train,
-        Pool(groups["rollout"], on_death, resync, lambda: syncer.wake(learner.version)),
+        Pool(groups["rollout"], context.on_death, resync, lambda: syncer.wake(learner.version)),
         lambda: learner.version,
         ranks * plan.memory.micro_batch_tokens if task.algorithm.streams else None,
         plan.overlap,
         reporter.activity,
     )
     trained = [groups[role] for role in learner.updates]
-    saver = Saver(context.store, trained, config.run.keep_checkpoints, config.run.stall_s)
-    identity = task.identity
-    return Parts(
-        groups, producer, learner, syncer, saver, reporter, task.data.val, identity,
-        lambda: context.stop.received,
-    )  # fmt: skip
+    settings = config.run
+    saver = Saver(context.store, trained, settings.keep_checkpoints, settings.stall_s, saved_step)
+    context.cleanup.callback(saver.close)
+    return Parts(groups, producer, learner, syncer, saver, progress, reporter, task.data.val)
 
 
-def _groups(context: Context) -> dict[str, WorkerGroup]:
+def _turns(context: Context, interrupt: Callable[[], None]) -> Turns:
     config, plan, layout = context.config, context.plan, context.plan.layout
-    calls = Calls(config.run.stall_s, config.cluster.timeout_s)
+    pids: dict[str, Call] = {}
+    quote = functools.partial(stacks, context.reservation, pids)
+    calls = Calls(config.run.stall_s, config.cluster.timeout_s, interrupt, quote)
     variables = environment.for_workers(
         config.cluster.env, len(set(layout.nodes)) == 1, plan.engine
     )
     if plan.device == "cuda" and not (config.actor.offload or config.reference.offload):
         variables.given.setdefault("OMP_NUM_THREADS", "2")  # Idle threads spin, and slow engines.
-    site = Site(context.reservation, calls, variables, context.folder / "logs", plan.overlap)
-    calls.stacks, calls.while_waiting = site.stacks, context.stop.raise_if_received
-    bundles = {role: [[bundle] for bundle in found] for role, found in layout.trainers.items()}
-    bundles["rollout"] = layout.replicas
-    return {role: WorkerGroup(site, role, found) for role, found in bundles.items()}
+    site = Site(context.reservation, calls, variables, context.folder / "logs", plan.overlap, pids)
+    turns = Turns(site, plan)
+    context.cleanup.callback(turns.end)
+    return turns
 
 
 def _sources(context: Context, groups: dict[str, WorkerGroup]) -> dict[str, list[Source]]:
@@ -122,13 +141,14 @@ def _load(context: Context, groups: dict[str, WorkerGroup]) -> dict[str, Feeder]
         each = [(config, plan, source, *more) for source in sources[role]]
         return groups[role].create_each(WORKERS[role], each)
 
-    created = {role: create(role) for role in context.task.models.sources}
+    created = {role: create(role) for role in context.task.models.sources if role in groups}
     judges = groups["reward"].handles if "reward" in groups else []
     engines = create("rollout", judges)
 
     def finish_engines() -> None:
         rollout.wait(engines)
-        rollout.wait(rollout.each("remember_disk"))
+        if "actor" in groups:
+            rollout.wait(rollout.each("remember_disk"))
 
     if plan.memory.sleep:
         finish_engines()

@@ -53,6 +53,25 @@ def _gap_growth(first: list[float], latest: list[float]) -> str | None:
     )
 
 
+def _val_truncated(row: Metrics) -> str | None:
+    if (share := row.get("val/truncated") or 0) <= 0.5:
+        return None
+    return (
+        f"Most evaluation replies ({share:.0%}) are cut off before they end, so val/reward scores "
+        "unfinished answers. Raise rollout.max_new_tokens. If replies never end, check that "
+        "model.path has a stop token."
+    )
+
+
+def _val_constant(row: Metrics) -> str | None:
+    if row.get("val/std") != 0 or (reward := row.get("val/reward") or 0) > 0:
+        return None
+    return (
+        f"Every evaluation reply got the reward {reward:g}. Read the val files in samples/ to see "
+        "whether reward.function recognises a right answer."
+    )
+
+
 CHECKS: dict[str, Callable[[list[float], list[float]], str | None]] = {
     "reward/flat_groups": _no_variance,
     "rollout/truncated": _truncated,
@@ -72,6 +91,9 @@ class DeadEnds:
         if alone and algorithm not in ("grpo", "dr_grpo", "rloo"):
             # A group of one is always flat, and these algorithms do not compare within it.
             del self._checks["reward/flat_groups"]
+        self._val_signs = dict.fromkeys((_val_truncated, _val_constant), 0)
+        self._val_window = 2 if config.get("run", {}).get("steps") else 1
+        """Evaluations in a row. One that comes before any training may well look bad."""
         self._first: dict[str, list[float]] = {name: [] for name in CHECKS}
         self._latest: dict[str, deque[float]] = {name: deque(maxlen=WINDOW) for name in CHECKS}
 
@@ -90,5 +112,11 @@ class DeadEnds:
             if len(latest) == WINDOW and (warning := check(first, list(latest))):
                 warnings.append(warning)
                 del self._checks[name]
+        for sign in list(self._val_signs) if "val/reward" in row else ():
+            warning = sign(row)
+            self._val_signs[sign] = self._val_signs[sign] + 1 if warning else 0
+            if warning and self._val_signs[sign] == self._val_window:
+                warnings.append(warning)
+                del self._val_signs[sign]
         self.raised += [(step, warning) for warning in warnings]
         return warnings

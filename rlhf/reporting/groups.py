@@ -14,18 +14,20 @@ SHOWN_CHARACTERS = 3000
 @dataclass
 class Group:
     prompt: str
+    note: str
+    """Its row and its answer."""
     size: int
     replies: list[Record]
     """Best first; of a large group, the best and the worst."""
 
 
 def pick_groups(samples: list[Record]) -> list[Group]:
-    """Those whose rewards differ most, for they teach the most."""
+    """Those whose rewards differ most, for they teach the most. Then the worst."""
     groups: dict[Any, list[Record]] = {}
     for sample in samples:
         groups.setdefault(sample.get("group"), []).append(sample)
     ranked = [sorted(group, key=_reward, reverse=True) for group in groups.values()]
-    ranked.sort(key=lambda group: _reward(group[-1]) - _reward(group[0]))
+    ranked.sort(key=lambda group: (_reward(group[-1]) - _reward(group[0]), _reward(group[0])))
     return [_shown(group) for group in ranked[:SHOWN_GROUPS]]
 
 
@@ -37,12 +39,20 @@ def _shown(group: list[Record]) -> Group:
     half = SHOWN_REPLIES // 2
     chosen = group if len(group) <= SHOWN_REPLIES else group[:half] + group[-half:]
     replies = [sample | {"completion": _excerpt(sample.get("completion", ""))} for sample in chosen]
-    return Group(_excerpt(group[0].get("prompt", "")), len(group), replies)
+    first = group[0]
+    note = f"{first['file']}, row {first['row']}" if "file" in first else ""
+    if first.get("answer") is not None:
+        note += f" · answer: {_excerpt(first['answer'])}"
+    return Group(_excerpt(first.get("prompt", "")), note, len(group), replies)
 
 
 def _excerpt(content: Any) -> str:
     """Both ends of a long text, since the answer is usually at the end."""
-    text = content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
+    text = (
+        content
+        if isinstance(content, str)
+        else json.dumps(content, ensure_ascii=False, default=str)
+    )
     if (excess := len(text) - SHOWN_CHARACTERS) <= 0:
         return text
     half = SHOWN_CHARACTERS // 2

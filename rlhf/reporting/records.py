@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, TextIO
 
-from rlhf.errors import InputError
+from rlhf.errors import InputError, RunError
 from rlhf.reporting.text import printable_json
 
 Record = dict[str, Any]
@@ -17,43 +18,73 @@ Metrics = dict[str, float | None]
 """One step's row. None stands for a number that was not finite."""
 
 
-def metrics_row(metrics: Mapping[str, Any]) -> Metrics:
-    """Plain numbers, `step` first. NumPy and torch scalars are welcome."""
-    row: Metrics = {"step": 0}
+def numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
+    """Plain numbers. NumPy and torch scalars are welcome."""
+    found: dict[str, float] = {}
     for name, value in metrics.items():
         try:
-            row[name] = _finite(value if isinstance(value, Real) else float(value))
+            found[name] = int(value) if isinstance(value, Integral) else float(value)
         except (TypeError, ValueError, RuntimeError):
             raise InputError(
                 f"The metric {name!r} is a {type(value).__name__}. Log one number for each name."
             ) from None
-    row["step"] = int(metrics["step"])
-    return row
+    return found
 
 
-def _finite(value: Any) -> Any:
+def metrics_row(metrics: Mapping[str, Any]) -> Metrics:
+    """With `step` first."""
+    step = {"step": int(metrics["step"])}
+    return _plain(step | numbers(metrics) | step)
+
+
+def _plain(value: Any) -> Any:
+    """What strict JSON can hold. An answer of another type, such as a date, becomes its text."""
+    if isinstance(value, Mapping):
+        return {str(name): _plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if value is None or isinstance(value, str | bool):
+        return value
     if isinstance(value, Integral):
         return int(value)
     if isinstance(value, Real):
         return float(value) if math.isfinite(value) else None
-    return value
+    return str(value)
 
 
 def _line(record: Record) -> str:
-    plain = {name: _finite(value) for name, value in record.items()}
-    return printable_json(json.dumps(plain, allow_nan=False, ensure_ascii=False)) + "\n"
+    return printable_json(json.dumps(_plain(record), ensure_ascii=False)) + "\n"
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    """The system's error for a failed write names no file."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"Cannot write {path}: {error.strerror or error}") from error
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[TextIO]:
     """Write a file so that a reader, or a crash, finds either the old one or the whole new one."""
     partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("w", encoding="utf-8") as file:
-            yield file
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with _naming(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("w", encoding="utf-8") as file:
+                yield file
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Like `replacing`, and also safe from a power cut."""
+    with replacing(path) as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 class StepLog:
@@ -81,30 +112,35 @@ class StepLog:
                     ) from None
                 yield row
 
+    def amend(self, row: Record) -> None:
+        """Put `row` in place of the last one, which is of the same step."""
+        with replacing(self.path) as file:
+            file.writelines(_line(old) for old in self if old["step"] < row["step"])
+            file.write(_line(row))
+
     def append(self, row: Record) -> None:
-        with self.path.open("a", encoding="utf-8") as file:
+        with _naming(self.path), self.path.open("a", encoding="utf-8") as file:
             file.write(_line(row))
 
 
 class SampleFiles:
-    """`step-N.jsonl` for each step that has samples."""
+    """`KIND-N.jsonl` for each step that has samples. The kind is `step` or `val`."""
 
-    def __init__(self, folder: Path, first_step: int) -> None:
+    def __init__(self, folder: Path, kind: str, first_step: int) -> None:
         """Keeps only the steps before `first_step`."""
-        self.folder = folder
+        self.folder, self._kind = folder, kind
         for step in self.steps():
             if step >= first_step:
                 self._path(step).unlink()
 
     def _path(self, step: int) -> Path:
-        return self.folder / f"step-{step}.jsonl"
+        return self.folder / f"{self._kind}-{step}.jsonl"
 
     def steps(self) -> list[int]:
-        names = (re.fullmatch(r"step-(\d+)", path.stem) for path in self.folder.glob("*.jsonl"))
+        names = (re.fullmatch(rf"{self._kind}-(\d+)", p.stem) for p in self.folder.glob("*.jsonl"))
         return sorted(int(name[1]) for name in names if name)
 
     def write(self, step: int, samples: list[Record]) -> None:
-        self.folder.mkdir(exist_ok=True)
         with replacing(self._path(step)) as file:
             file.writelines(map(_line, samples))
 

@@ -50,6 +50,7 @@ class Report:
         self._config = dict(flattened(config))
         self._curves: dict[str, Curve] = defaultdict(Curve)
         self._groups: dict[int, list[Group]] = {}
+        self._replies: dict[int, list[Group]] = {}
         environment = jinja2.Environment(
             loader=jinja2.PackageLoader("rlhf.reporting"),
             autoescape=True,
@@ -73,14 +74,20 @@ class Report:
             self._groups.popitem()
         self._groups[step] = pick_groups(samples)
 
-    def write(self, warnings: list[tuple[int, str]], running: bool) -> None:
+    def add_replies(self, step: int, samples: list[Record]) -> None:
+        """The page shows the latest evaluation's."""
+        self._replies = {step: pick_groups(samples)}
+
+    def write(self, warnings: list[tuple[int, str]], state: str) -> None:
+        """`state` is running, stopped or finished. A loop that left early has not finished."""
         sections: dict[str, dict[str, Curve]] = {title: {} for title in SECTION_ORDER}
         for name in sorted(self._curves, key=lambda name: (name not in HEADLINES, name)):
             sections[SECTIONS.get(name.partition("/")[0], "Other")][name] = self._curves[name]
-        ending = "finished" if self._step >= self._steps else "stopped"
+        samples = [(f"Step {step}", groups) for step, groups in reversed(self._groups.items())]
+        samples += [(f"Evaluation at step {n}", groups) for n, groups in self._replies.items()]
         page = self._template.render(
             name=self.path.resolve().parent.name,
-            state="running" if running else ending,
+            state="stopped" if state == "finished" and self._step < self._steps else state,
             step=self._step,
             steps=self._steps,
             written=time.strftime("%Y-%m-%d %H:%M:%S %Z"),
@@ -93,7 +100,7 @@ class Report:
             },
             sections=sections,
             panels=self.timeline.panels(),
-            samples=reversed(self._groups.items()),
+            samples=samples,
         )
         with replacing(self.path) as file:
             file.write(page)

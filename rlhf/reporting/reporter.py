@@ -2,14 +2,15 @@
 
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from rlhf.errors import RunError
 from rlhf.reporting.dead_ends import DeadEnds
 from rlhf.reporting.display import Display
 from rlhf.reporting.loggers import Logger, check_loggers, open_logger
-from rlhf.reporting.records import Record, SampleFiles, StepLog, metrics_row
+from rlhf.reporting.records import Metrics, Record, SampleFiles, StepLog, metrics_row
 from rlhf.reporting.report import Report
 from rlhf.reporting.text import printable
 from rlhf.reporting.timeline import Span, merged
@@ -31,10 +32,12 @@ class Reporter:
     ) -> None:
         """`config` holds no secrets. What `folder` has from `first_step` on is discarded."""
         check_loggers(loggers)
-        folder.mkdir(parents=True, exist_ok=True)
         self._metrics = StepLog(folder / "metrics.jsonl", first_step)
         self._spans = StepLog(folder / "timeline.jsonl", first_step)
-        self._samples = SampleFiles(folder / "samples", first_step)
+        self._samples = SampleFiles(folder / "samples", "step", first_step)
+        self._replies = SampleFiles(folder / "samples", "val", first_step)
+        self._last: Metrics = {}
+        self._ending = "finished"
         self._dead_ends = DeadEnds(config)
         self._report = Report(folder, steps, config)
         self._read_back()
@@ -44,11 +47,21 @@ class Reporter:
             self._display = Display(steps, first_step)
             stack.callback(self._display.close)
             stack.callback(self._close_loggers)
-            stack.callback(self._write_report, running=False)
+            stack.callback(lambda: self._write_report(self._ending))
             for name in dict.fromkeys(loggers):
                 self._loggers[name] = open_logger(name, folder, config, first_step)
                 self.say(f"{name}: {self._loggers[name].where}")
             self._closing = stack.pop_all()
+
+    def __enter__(self) -> "Reporter":
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        if failure is None:
+            return self.close()
+        self._ending = "stopped"
+        with suppress(RunError):  # A report that cannot be written must not hide the first cause.
+            self.close()
 
     def say(self, text: str) -> None:
         """Print plain text, above the live display."""
@@ -64,16 +77,22 @@ class Reporter:
         samples: list[Record],
         spans: Iterable[tuple[str, str, float, float]],
     ) -> None:
-        """Record the step `metrics["step"]`."""
+        """Record the step `metrics["step"]`, or add to it if it is the last one recorded."""
         step, row = int(metrics["step"]), metrics_row(metrics)
+        if self._last.get("step") == step:
+            self._last |= row
+            self._metrics.amend(self._last)
+            spans = []
+        else:
+            self._last = row
+            self._metrics.append(row)
+        self._report.add_metrics(step, row)
         if samples:
             self._samples.write(step, samples)
             self._report.add_samples(step, samples)
         if joined := merged(spans):
             self._spans.append({"step": step, "spans": joined})
             self._report.timeline.add(step, joined)
-        self._metrics.append(row)
-        self._report.add_metrics(step, row)
         self._display.step(step, row)
         warnings = self._dead_ends.add(step, row)
         for warning in warnings:
@@ -89,12 +108,25 @@ class Reporter:
         if self._report_debt_s <= 0 or stale or warnings:
             self._write_report()
 
+    def replies(self, step: int, samples: list[Record]) -> None:
+        """Record the samples of an evaluation after `step`."""
+        if samples:
+            self._replies.write(step, samples)
+            self._report.add_replies(step, samples)
+
+    def has_evaluation(self, step: int) -> bool:
+        """Whether `step` is the last one recorded, and has been evaluated."""
+        return self._last.get("step") == step and bool(
+            {"val/reward", "val/skipped"} & set(self._last)
+        )
+
     def close(self) -> None:
         """Write the final report, close the loggers and restore the terminal, once."""
         self._closing.close()
 
     def _read_back(self) -> None:
         for row in self._metrics:
+            self._last = row
             self._report.add_metrics(row["step"], row)
             self._dead_ends.add(row["step"], row)
         for row in self._spans:
@@ -102,10 +134,12 @@ class Reporter:
         steps = self._samples.steps()
         for step in steps[:1] + steps[-1:]:
             self._report.add_samples(step, self._samples.read(step))
+        for step in self._replies.steps()[-1:]:
+            self._report.add_replies(step, self._replies.read(step))
 
-    def _write_report(self, running: bool = True) -> None:
+    def _write_report(self, state: str = "running") -> None:
         start = time.monotonic()
-        self._report.write(self._dead_ends.raised, running)
+        self._report.write(self._dead_ends.raised, state)
         self._report_time = time.monotonic()
         self._report_debt_s = self._report_time - start
 

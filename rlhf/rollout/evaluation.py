@@ -1,14 +1,18 @@
-"""Scores every held-out row once."""
+"""Generates and scores replies to every held-out row."""
 
 import statistics
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
 
 from rlhf.config.schema import Config
 from rlhf.data import Prompts
+from rlhf.rollout import summary
 from rlhf.rollout.engines import Sampling
 from rlhf.rollout.pool import Job, Pool
 from rlhf.rollout.replica import Order
+from rlhf.samples import Batch
 
 IN_FLIGHT = 1024
 """Rows for each replica."""
@@ -16,13 +20,43 @@ IN_FLIGHT = 1024
 
 def evaluate(
     config: Config, prompts: Prompts, pool: Pool, version: int, activity: Callable[[str], None]
-) -> dict[str, float]:
-    """A row passes if any of its samples has a reward of 1 or more."""
+) -> tuple[dict[str, float], list[dict[str, Any]]]:
+    """The `val/` metrics, and the replies as rows of `samples/`.
+
+    Each row counts once in `val/reward`. It passes if any of its samples has a reward of 1 or more.
+    """
+    size = config.eval.samples_per_prompt
+    values: dict[str, list[float]] = defaultdict(list)
+    groups: list[Batch] = []
+    rows = []
+    for order, group in _groups(config, prompts, pool, version, activity):
+        if config.run.saved_samples:
+            rows += summary.rows(group, {order.group: order.prompt}, trained=False)
+        groups.append([replace(sample, parts=()) for sample in group])  # This frees the payloads.
+        rewards = [sample.reward for sample in group]
+        source = order.prompt.columns.get("data_source")
+        for prefix in ["val", *[f"val/{source}"] * (source is not None)] if rewards else ():
+            values[f"{prefix}/reward"].append(statistics.fmean(rewards))
+            if size > 1:
+                values[f"{prefix}/pass@{size}"].append(max(rewards) >= 1)
+    described = summary.describe(groups, size * len(groups) - sum(map(len, groups)))
+    described.pop("reward/mean", None)
+    metrics = {_val_name(name): value for name, value in described.items()}
+    return metrics | {name: statistics.fmean(found) for name, found in values.items()}, rows
+
+
+def _val_name(name: str) -> str:
+    """`reward/x` and `rollout/x` become `val/x`, except that `val/reward` is the total."""
+    return "val/reward_part" if name == "reward/reward" else f"val/{name.partition('/')[2]}"
+
+
+def _groups(
+    config: Config, prompts: Prompts, pool: Pool, version: int, activity: Callable[[str], None]
+) -> Iterator[tuple[Order, Batch]]:
+    """In the order of the rows."""
     settings = config.eval
     sampling = Sampling(settings.temperature, settings.top_p, settings.top_k)
-    values: dict[str, list[float]] = defaultdict(list)
     jobs: deque[Job] = deque()
-    skipped = 0
     for row in range(len(prompts)):
         while row + len(jobs) < len(prompts) and len(jobs) < IN_FLIGHT * len(pool.replicas):
             ahead = row + len(jobs)
@@ -35,12 +69,4 @@ def evaluate(
         job = jobs.popleft()
         while pool.calls.first([job.call]).lost:
             pool.resend(job)
-        rewards = [sample.reward for sample in job.call.value]
-        skipped += settings.samples_per_prompt - len(rewards)
-        source = job.orders[0].prompt.columns.get("data_source")
-        for prefix in ["val", *[f"val/{source}"] * (source is not None)] if rewards else ():
-            values[f"{prefix}/reward"].append(statistics.fmean(rewards))
-            if settings.samples_per_prompt > 1:
-                values[f"{prefix}/pass@{settings.samples_per_prompt}"].append(max(rewards) >= 1)
-    metrics = {name: statistics.fmean(found) for name, found in values.items()}
-    return metrics | ({"val/skipped": skipped} if skipped else {})
+        yield job.orders[0], job.groups()[0]

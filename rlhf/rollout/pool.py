@@ -12,7 +12,8 @@ from rlhf.samples import Batch
 @dataclass(eq=False)
 class Job:
     orders: list[Order]
-    method: str
+    name: str
+    """What the timeline and messages call it."""
     call: Call
 
     def groups(self) -> list[Batch]:
@@ -39,21 +40,24 @@ class Pool:
         self._next = 0
         self._born = [0.0] * len(replicas)
 
-    def submit(self, orders: list[Order], method: str = "generate") -> Job:
+    def submit(self, orders: list[Order], name: str = "generate") -> Job:
         """Replicas take jobs in rotation, which gives each an even share of a step."""
         self._wake()
         self._next = (self._next + 1) % len(self.replicas)
-        return Job(orders, method, self._send(self._next, method, *orders))
+        return Job(orders, name, self._generate(self._next, name, orders))
 
     def resend(self, job: Job) -> Call:
         """The seeds are the orders', so the samples are those that were lost."""
         self._replace_if_lost(job.call)
-        job.call = self._send(job.call.seat.rank, job.method, *job.orders)
+        job.call = self._generate(job.call.seat.rank, job.name, job.orders)
         return job.call
 
     def replace_dead(self) -> None:
         """Find the replicas that died with no request to show it."""
-        checks = [self._send(rank, "check_alive") for rank in range(len(self.replicas))]
+        checks = [
+            self._retriable(self.replicas.on(rank, "check_alive"))
+            for rank in range(len(self.replicas))
+        ]
         self.calls.wait(checks)
         for call in checks:
             self._replace_if_lost(call)
@@ -67,7 +71,11 @@ class Pool:
             self.calls.wait([started])
             self._resync()
 
-    def _send(self, rank: int, method: str, *args: Order) -> Call:
-        call = self.replicas.on(rank, method, *args, bulk=method == "generate")
+    def _generate(self, rank: int, name: str, orders: list[Order]) -> Call:
+        call = self.replicas.on(rank, "generate", *orders, bulk=True)
+        call.name = name
+        return self._retriable(call)
+
+    def _retriable(self, call: Call) -> Call:
         call.retriable = True
         return call

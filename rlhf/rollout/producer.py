@@ -1,7 +1,8 @@
 """The one producer: draws prompts, keeps the replicas busy, and hands a step its groups."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from rlhf.config.schema import Config
 from rlhf.rollout.engines import Sampling
 from rlhf.rollout.pool import Job, Pool
 from rlhf.rollout.replica import Order
-from rlhf.samples import Batch
+from rlhf.samples import Batch, Prompt
 
 MAX_BATCHES = 64
 """In a step. Each costs the driver a call to every rank, and more would gain no overlap."""
@@ -35,6 +36,10 @@ class Harvest:
     kept: Batch = field(default_factory=list)
     filtered: list[Batch] = field(default_factory=list)
     skipped: int = 0
+    prompts: dict[int, Prompt] = field(default_factory=dict)
+    """By group."""
+    complete: bool = False
+    """Whether the loop has read the step's batches to their end."""
 
 
 def deal(draws: list[int], replicas: int) -> list[list[int]]:
@@ -63,6 +68,16 @@ class Producer:
         self._activity = activity
         self._jobs: dict[int, list[Job]] = {}
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"position": asdict(self.position)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        ahead = {int(step): draws for step, draws in state["position"]["ahead"].items()}
+        self.position = Position(state["position"]["drawn"], ahead)
+
+    def begin_step(self) -> None:
+        self.harvest = Harvest()
+
     def batches(self, step: int) -> Iterator[Batch]:
         """Whole, scored groups."""
         config, wanted = self.config, self.config.data.prompts_per_step
@@ -86,6 +101,7 @@ class Producer:
             self.pool.replicas.drain()
         if ready:
             yield sorted(ready, key=lambda sample: sample.id)
+        self.harvest.complete = True
 
     def _finished(self, jobs: list[Job]) -> Iterator[Batch]:
         """Groups as they end. One with equal rewards may be replaced by the next prompt."""
@@ -99,6 +115,7 @@ class Producer:
             if job.call.lost:
                 running[self.pool.resend(job)] = job
                 continue
+            self.harvest.prompts |= {order.group: order.prompt for order in job.orders}
             for group in job.groups():
                 self.harvest.skipped += size - len(group)
                 if algorithm.max_refills is not None and len({s.reward for s in group}) <= 1:

@@ -1,12 +1,13 @@
-"""What a step generated, as metrics and as the rows of `samples/`."""
+"""What a step or an evaluation generated, as metrics and as the rows of `samples/`."""
 
 import statistics
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 from rlhf.payloads import fetch
 from rlhf.rollout.producer import Harvest
-from rlhf.samples import by_group
+from rlhf.samples import Batch, Prompt, by_group
 
 
 def metrics(harvest: Harvest, version: int) -> dict[str, float]:
@@ -14,11 +15,20 @@ def metrics(harvest: Harvest, version: int) -> dict[str, float]:
 
     `version` is that of the weights which the step began with.
     """
-    groups = [group for group in (*by_group(harvest.kept), *harvest.filtered) if group]
-    samples = [sample for group in groups for sample in group]
-    found: dict[str, float] = {"reward/skipped": harvest.skipped} if harvest.skipped else {}
+    groups = [*by_group(harvest.kept), *harvest.filtered]
+    found = describe(groups, harvest.skipped)
     if harvest.filtered:
         found["rollout/filtered_groups"] = len(harvest.filtered)
+    if versions := [sample.version for group in groups for sample in group]:
+        found["rollout/staleness_max"] = version - min(versions)
+    return found
+
+
+def describe(groups: list[Batch], skipped: int) -> dict[str, float]:
+    """The metrics that training and evaluation share, under training's names."""
+    groups = [group for group in groups if group]
+    samples = [sample for group in groups for sample in group]
+    found: dict[str, float] = {"reward/skipped": skipped} if skipped else {}
     if not samples:
         return found
     parts = defaultdict(list)
@@ -36,21 +46,31 @@ def metrics(harvest: Harvest, version: int) -> dict[str, float]:
         "reward/std": statistics.fmean((reward - mean) ** 2 for reward in rewards) ** 0.5,
         "rollout/length_mean": statistics.fmean(s.length for s in samples),
         "rollout/truncated": statistics.fmean(s.finish_reason == "length" for s in samples),
-        "rollout/staleness_max": version - min(sample.version for sample in samples),
     }
 
 
-def rows(harvest: Harvest, limit: int) -> list[dict[str, Any]]:
-    samples = sorted(harvest.kept, key=lambda sample: sample.id)[:limit]
-    texts = [(p["prompt"], p["completion"]) for p in fetch(samples)]
+def rows(samples: Batch, prompts: dict[int, Prompt], trained: bool = True) -> list[dict[str, Any]]:
+    """`prompts` has each group's."""
+    texts = fetch([replace(sample, parts=sample.parts[:1]) for sample in samples])
     return [
         {
             "group": sample.group,
-            "prompt": prompt,
-            "completion": completion,
+            **_provenance(prompts[sample.group]),
+            "prompt": text["prompt"],
+            "completion": text["completion"],
+            "answer": prompts[sample.group].answer,
             "reward": sample.reward,
-            "advantage": sample.advantage,
+            "scores": sample.scores,
+            "advantage": sample.advantage if trained else None,
             "finish_reason": sample.finish_reason,
+            **({"extras": sample.extras} if sample.extras else {}),
         }
-        for sample, (prompt, completion) in zip(samples, texts, strict=True)
+        for sample, text in zip(samples, texts, strict=True)
     ]
+
+
+def _provenance(prompt: Prompt) -> dict[str, Any]:
+    """An origin reads `FILE line N` or `FILE row N`."""
+    file, _, number = prompt.origin.rsplit(" ", 2)
+    source = prompt.columns.get("data_source")
+    return {"file": file, "row": int(number), "source": file if source is None else source}

@@ -4,10 +4,12 @@ import math
 import random
 import statistics
 from collections import defaultdict
+from typing import Any
 
 from rlhf.algorithms import kl, losses
 from rlhf.algorithms.algorithm import Algorithm
 from rlhf.algorithms.schedule import lr_factor
+from rlhf.checkpoints.progress import Progress
 from rlhf.cluster.calls import Call
 from rlhf.cluster.groups import WorkerGroup
 from rlhf.config.schema import Config
@@ -43,11 +45,11 @@ class Feeder:
         shares, self._waiting[backward] = packing.full_rounds(waiting, *self._layout)
         self._send("learn", shares, kl_coef, backward)
 
-    def step(self, lr: float, denominator: int, kl_coef: float) -> list[Call]:
+    def flush(self, kl_coef: float) -> None:
+        """Send the samples that were kept back."""
         for backward, samples in self._waiting.items():
             self._send("learn", packing.all_rounds(samples, *self._layout), kl_coef, backward)
             samples.clear()
-        return self.group.call("step", lr, denominator)
 
     def _send(
         self, method: str, shares: packing.Shares, *args: object, bulk: bool = False
@@ -60,15 +62,33 @@ class Feeder:
 
 
 class Learner:
-    def __init__(self, config: Config, algorithm: Algorithm, feeders: dict[str, Feeder]) -> None:
+    def __init__(
+        self, config: Config, algorithm: Algorithm, feeders: dict[str, Feeder], progress: Progress
+    ) -> None:
         self.config, self.algorithm, self.feeders = config, algorithm, feeders
         self.kl_coef = config.algorithm.kl_coef
         self.version = 0
         """Steps of updates taken: the version of the actor's weights."""
         self.updates: dict[str, int] = {role: 0 for role in ("actor", "critic") if role in feeders}
         """Optimizer steps that were applied."""
+        self.tokens = 0
+        """Prompt and reply tokens given to `learn`."""
+        self._progress, self._calls = progress, feeders["actor"].group.site.calls
         self._given: Batch = []
         self._skipped = dict.fromkeys(self.updates, 0)
+
+    def state_dict(self) -> dict[str, Any]:
+        counts = {"tokens": self.tokens, "version": self.version, "updates": dict(self.updates)}
+        return counts | {"kl_coef": self.kl_coef}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.tokens, self.version = state["tokens"], state["version"]
+        self.kl_coef, self.updates = state["kl_coef"], dict(state["updates"])
+
+    @property
+    def has_samples(self) -> bool:
+        """Whether any wait for an update."""
+        return bool(self._given)
 
     def annotate(self, batch: Batch) -> None:
         feeders = self.feeders
@@ -94,6 +114,7 @@ class Learner:
                 sample.advantage, sample.parts = mean, (*sample.parts, call.bulk)
 
     def learn(self, batch: Batch) -> None:
+        self.tokens += sum(sample.prompt_length + sample.length for sample in batch)
         masked = self.config.algorithm.mask_truncated
         batch = [s for s in batch if s.live and not (masked and s.finish_reason == "length")]
         self._given += batch
@@ -102,6 +123,10 @@ class Learner:
 
     def update(self) -> dict[str, float]:
         """Finish the step's updates. Metrics are means over them."""
+        with self._progress.updating(), self._calls.uninterrupted():
+            return self._update()
+
+    def _update(self) -> dict[str, float]:
         given, self._given = self._given, []
         seen: dict[str, list[float]] = defaultdict(list)
         for number, minibatch in enumerate(self._minibatches(given)):
@@ -147,7 +172,14 @@ class Learner:
             live, config.algorithm.aggregation, config.rollout.max_new_tokens
         )
         rates = {role: self._lr(role, number) for role in self._learning()}
-        calls = {r: self.feeders[r].step(lr, denominator, self.kl_coef) for r, lr in rates.items()}
+        for role in rates:
+            self.feeders[role].flush(self.kl_coef)
+        for role in rates:  # A step queued behind a pass that fails would apply half a gradient.
+            self.feeders[role].group.drain()
+        calls = {}
+        for role, lr in rates.items():
+            self._progress.optimizer_steps()
+            calls[role] = self.feeders[role].group.call("step", lr, denominator)
         metrics = {}
         for role, lr in rates.items():
             ranks = self.feeders[role].group.wait(calls[role])
@@ -156,6 +188,7 @@ class Learner:
                 metrics[f"{role}/{name}"] = sum(sums[name] for sums in ranks) / divisor
             metrics |= {f"{role}/grad_norm": ranks[0]["grad_norm"], f"{role}/lr": lr}
             self._count(role, math.isfinite(ranks[0]["grad_norm"]))
+        self._refuse_divergence()
         return metrics
 
     def _lr(self, role: str, number: int) -> float:
@@ -173,7 +206,11 @@ class Learner:
     def _count(self, role: str, applied: bool) -> None:
         self.updates[role] += applied
         self._skipped[role] = 0 if applied else self._skipped[role] + 1
-        if self._skipped[role] >= MAX_SKIPPED:
+        if not applied:
+            self._progress.optimizer_skipped()
+
+    def _refuse_divergence(self) -> None:
+        if role := next((r for r, count in self._skipped.items() if count >= MAX_SKIPPED), None):
             raise RunError(
                 f"The {role}'s gradient was not finite in {MAX_SKIPPED} updates in a row, which "
                 f"were skipped. Lower {role}.lr, and check the scale of the rewards and any "

@@ -47,7 +47,7 @@ def test_a_dead_reward_model_is_named_and_restarted(train, tmp_path):
     tiny.tokenizer().save_pretrained(tmp_path / "judge")
     result = train(f"reward.model={tmp_path}/judge", f"{LOOPS}:judge_dies")
     assert "reward rank 0 died. Restarting from the last checkpoint (1 of" in result.output
-    assert "starts again from step 1" in result.output and len(result.steps) == 2
+    assert "checkpoints/step-1" in result.output and len(result.steps) == 2
 
 
 def test_restarts_are_limited(train):
@@ -77,16 +77,21 @@ def test_a_gradient_that_is_not_finite_is_skipped_until_it_repeats(train, layout
     assert [row["actor/grad_norm"] is None for row in result.steps] == [True, False, True, True]
     assert all(row["rollout/logprob_gap"] < 0.05 for row in result.steps)
     assert "not finite in 3 updates in a row" in result.output
+    assert (result.folder / "checkpoints/step-4/state.json").exists()
 
 
 @pytest.mark.parametrize(
-    "number",
+    ("number", "to"),
     [
-        signal.SIGTERM,
-        *(pytest.param(n, marks=pytest.mark.long) for n in (signal.SIGINT, signal.SIGKILL)),
+        (signal.SIGTERM, "group"),
+        pytest.param(signal.SIGTERM, "all", marks=slow),
+        pytest.param(signal.SIGTERM, "driver", marks=pytest.mark.long),
+        pytest.param(signal.SIGINT, "group", marks=pytest.mark.long),
+        pytest.param(signal.SIGKILL, "driver", marks=pytest.mark.long),
     ],
 )
-def test_a_signal_leaves_nothing_and_only_loopback_is_used(small, tmp_path, number):
+def test_a_signal_leaves_nothing_and_only_loopback_is_used(small, tmp_path, number, to):
+    """`timeout` signals the driver and then its group. systemd signals every process."""
     loop = f"{LOOPS}:on_a_light_driver"
     command = nodes.command(tmp_path, *small, loop, "run.steps=999")
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, process_group=0) as process:
@@ -99,8 +104,15 @@ def test_a_signal_leaves_nothing_and_only_loopback_is_used(small, tmp_path, numb
                 addresses |= {
                     a.ip for c in member.net_connections() for a in (c.laddr, c.raddr) if a
                 }
-        (os.killpg if number == signal.SIGINT else os.kill)(process.pid, number)  # As Ctrl-C does.
+        for member in family if to == "all" else [driver]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.send_signal(number)
+        if to == "group":
+            time.sleep(0.1)
+            os.killpg(process.pid, number)
+        began = time.monotonic()
         output = process.stdout.read()
+    assert time.monotonic() - began < 45
     assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"} and len(family) > 5
     _, alive = psutil.wait_procs(family, timeout=45)
     if number == signal.SIGKILL:  # Ray's agents try for a minute to report to the dead head.
@@ -113,6 +125,24 @@ def test_a_signal_leaves_nothing_and_only_loopback_is_used(small, tmp_path, numb
         last = harness.read_lines(tmp_path / "metrics.jsonl")[-1]["step"]
         assert f"Stopped after step {last}, saved" in output
         assert (tmp_path / f"checkpoints/step-{last}/state.json").exists()
+
+
+@pytest.mark.long
+def test_a_signal_that_also_ends_a_joined_cluster_says_what_was_kept(small, tmp_path):
+    with nodes.on_loopback({"num_cpus": 4}) as address:
+        settings = "run.steps=999", "run.save_every=2", f"cluster.address={address}"
+        (head,) = [c for c in psutil.Process().children() if "cluster_utils" in str(c.cmdline())]
+        command = nodes.command(tmp_path, *small, *settings)
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+            next(line for line in process.stdout if re.match(r"step +5/", line))
+            for member in [process, *head.children(recursive=True)]:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    member.send_signal(signal.SIGTERM)
+            output = process.stdout.read()
+    newest = max(int(p.parent.name[5:]) for p in tmp_path.glob("checkpoints/*/state.json"))
+    assert process.returncode == 143, output
+    told = f"is of step {newest}", f"up to step {newest}:", f"after step {newest}, saved"
+    assert any(words in output.splitlines()[-1] for words in told), output
 
 
 @pytest.mark.long

@@ -1,6 +1,7 @@
 """A run that is stopped and started again is the run that was never stopped."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import plain
 import pytest
 import tiny
 import torch
+import yaml
 from safetensors.torch import load_file
 
 from rlhf import export
@@ -19,7 +21,7 @@ from rlhf.launch.folder import claimed
 LOOPS = f"run.loop={harness.PLUGINS}/lifecycle.py"
 STOP = f"{LOOPS}:stopped_in_step_4"
 KEPT = Path(__file__).parent / "format-1"
-slow = pytest.mark.slow
+slow, long = pytest.mark.slow, pytest.mark.long
 
 
 def timeless(result):
@@ -75,6 +77,90 @@ def test_a_loop_that_breaks_saves_the_step_that_it_updated(train, unbroken):
     assert export.main([f"{left.folder}/checkpoints/step-2", f"{left.folder}/out"]) == 0
     for exported in ("model", "out"):
         assert (left.folder / exported / "chat_template.jinja").read_text() == template
+
+
+def marked(tmp_path):
+    rewards = f"reward.function=[{harness.REWARD},{harness.PLUGINS}/lifecycle.py:nan_once_marked]"
+    return rewards, f"cluster.env.MARK={tmp_path}/mark"
+
+
+def saved_steps(result):
+    return sorted(int(p.parent.name[5:]) for p in result.folder.glob("checkpoints/*/state.json"))
+
+
+def test_an_error_saves_and_a_resume_says_what_changed(train, unbroken, tmp_path):
+    settings = *SIX, "run.save_every=0", f"{LOOPS}:marked_in_step_3"
+    failed = train(*settings, *marked(tmp_path), "placement.sleep=true", expect=1)
+    assert saved_steps(failed) == [2] and "Stopped after step 2, saved. To resume" in failed.output
+    torch.testing.assert_close(state_of(failed.folder, 2), state_of(unbroken.folder, 2))
+    first = (failed.folder / "config.yaml").read_text()
+
+    resumed = train(*settings, "run.steps=3", "rollout.temperature=0.5", "data.prompts_per_step=2")
+    changed = dict(re.findall(r"(?m)^  (\S+): (was .*)", resumed.output))
+    assert changed["rollout.temperature"] == "was 1.0, now 0.5" and set(changed) == {
+        *("reward.function", "rollout.temperature", "data.prompts_per_step"),
+        *("run.steps", "placement.sleep", "cluster.env.MARK"),
+    }
+    kept = [path.read_text() for path in sorted(resumed.folder.glob("starts/*"))]
+    assert (resumed.folder / "config.yaml").read_text() == kept[0] == first and len(kept) == 2
+    assert yaml.safe_load(kept[1])["rollout"]["temperature"] == 0.5
+
+
+@pytest.mark.parametrize(
+    ("fault", "step"),
+    [
+        pytest.param("sync_fails", 3, marks=slow),
+        pytest.param("raises_after_the_update", 3, marks=long),
+        pytest.param("raises_with_gradients actor.micro_batch_tokens=1", 2, marks=long),
+        pytest.param("loss_raises", 2, marks=long),
+        pytest.param("replica_freezes placement.sleep=true", 2, marks=slow),
+        pytest.param("sync_fails placement.sleep=true actor.ranks=2", 3, marks=long),
+    ],
+)
+def test_a_failure_saves_the_last_finished_step(train, unbroken, fault, step):
+    failed = train(*SIX, "run.save_every=0", *f"{LOOPS}:{fault}".split(), expect=1)
+    assert saved_steps(failed) == [step] == [failed.steps[-1]["step"]]
+    found, expected = state_of(failed.folder, step), state_of(unbroken.folder, step)
+    assert all(plain.relative_error(found[key], expected[key]) < 1e-4 for key in expected)
+    states = [store.read(f"{r.folder}/checkpoints/step-{step}").state for r in (failed, unbroken)]
+    for key in ("tokens", "version", "updates", "position"):
+        assert states[0][key] == states[1][key]
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        pytest.param("loss_raises algorithm.minibatches=2", marks=slow),
+        pytest.param("raises_between_two_updates", marks=long),
+    ],
+)
+def test_half_a_step_is_never_saved(train, fault):
+    failed = train("run.steps=3", *f"{LOOPS}:{fault}".split(), expect=1)
+    assert not saved_steps(failed) and len(failed.steps) == 2
+    assert "step 2, nothing saved: the weights are part of the way" in failed.output
+
+
+@slow
+def test_an_error_in_generation_waits_for_the_update(train, tmp_path):
+    settings = "run.steps=5", "rollout.max_staleness=1", "algorithm.minibatches=3"
+    failed = train(
+        *settings, *marked(tmp_path), f"{LOOPS}:generation_fails_in_the_update", expect=1
+    )
+    assert saved_steps(failed) == [3]
+    assert store.read(f"{failed.folder}/checkpoints/step-3").state["updates"] == {"actor": 9}
+
+
+@slow
+def test_a_resume_makes_up_for_a_failed_evaluation(train, tmp_path):
+    settings = *marked(tmp_path), "run.steps=3", "data.val=${data.train}"
+    failed = train(*settings, f"{LOOPS}:evaluation_fails", expect=1)
+    last = failed.steps[-1]
+    assert saved_steps(failed) == [3] == [last["step"]] and "val/reward" not in last
+    (tmp_path / "mark").unlink()
+    resumed = train(*settings)
+    replies = harness.read_lines(resumed.folder / "samples/val-3.jsonl")
+    assert len(resumed.steps) == 3 and resumed.steps[-1].items() > last.items() and resumed.weights
+    assert resumed.steps[-1]["val/reward"] == pytest.approx(sum(r["reward"] for r in replies) / 7)
 
 
 @slow
@@ -183,6 +269,11 @@ def test_changes_and_second_runs_are_refused(train, unbroken, other_model, tmp_p
         assert "in use by a live run" in train(*SIX, expect=2).output
         shared = train(f"run.checkpoint_dir={folder}", folder="second", expect=2)
         assert f"run.checkpoint_dir={folder} is in use" in shared.output
+    for name in ("identity.json", "config.yaml"):
+        whole = (folder / name).read_text()
+        (folder / name).write_text("")
+        assert f"{folder / name} is empty or damaged" in train(*SIX, expect=2).output
+        (folder / name).write_text(whole)
     for state in folder.glob("checkpoints/*/state.json"):
         state.write_text(state.read_text().replace('"tokens": ', '"tokens": 1'))
     assert "Every checkpoint" in train(*SIX, expect=2).output
@@ -231,7 +322,9 @@ def test_the_kept_format_1_run_resumes(cluster, tmp_path, monkeypatch):
     """These files were written by the first release. Never write them again."""
     monkeypatch.chdir(shutil.copytree(KEPT, tmp_path / "kept"))
     resumed = harness.train("run", "recipe=recipe.yaml", "run.steps=3")
-    assert "Resuming from" in resumed.output
+    assert "Resuming from" in resumed.output and "run.steps: was 2, now 3" in resumed.output
+    for name in ("config.yaml", "starts/1.yaml"):
+        assert Path("run", name).read_text() == (KEPT / "run/config.yaml").read_text()
     expected = json.loads(Path("step-3.json").read_text())
     assert [row["step"] for row in resumed.metrics] == [1, 2, 3]
     assert {name: resumed.steps[-1][name] for name in expected} == pytest.approx(expected, rel=1e-3)

@@ -60,6 +60,129 @@ def stall(run):
     run.actor.wait(run.actor.call(freeze))
 
 
+def mark(run):
+    """From now on, `nan_once_marked` fails."""
+    Path(run.config.cluster.env["MARK"]).touch()
+
+
+def nan_once_marked(completion):
+    return float("nan") if os.path.exists(os.environ.get("MARK", "")) else 0.0
+
+
+def marked_in_step_3(run):
+    loop(run, lambda step: step == 3 and once(run, "mark") and mark(run))
+
+
+def learn(run, step):
+    for batch in run.rollout.batches(step):
+        run.learn(run.advantages(run.annotate(batch)))
+
+
+def with_step_3(instead):
+    """Makes the standard loop, with `instead(run)` in place of its third step."""
+
+    def changed(run):
+        for step in run.steps():
+            if step == 3 and once(run, "fault"):
+                instead(run)
+                continue
+            learn(run, step)
+            run.update()
+            run.sync()
+
+    return changed
+
+
+@with_step_3
+def raises_with_gradients(run):
+    learn(run, 3)
+    raise KeyError("the loop's own")
+
+
+@with_step_3
+def raises_after_the_update(run):
+    learn(run, 3)
+    run.update()
+    raise KeyError("the loop's own")
+
+
+@with_step_3
+def raises_between_two_updates(run):
+    samples = [s for batch in run.rollout.batches(3) for s in run.advantages(run.annotate(batch))]
+    run.learn(samples[:4])
+    run.update()
+    run.learn(samples[4:])
+    raise KeyError("the loop's own")
+
+
+def break_loss(worker, after_updates):
+    step, left = worker.step, [after_updates]
+
+    def counted(*args):
+        left[0] -= 1
+        return step(*args)
+
+    def checked(*args, objective=worker.objective):
+        assert left[0], "the loss's own"
+        return objective(*args)
+
+    worker.step, worker.objective = counted, checked
+
+
+@with_step_3
+def loss_raises(run):
+    run.actor.wait(run.actor.call(break_loss, run.config.algorithm.minibatches - 1))
+    learn(run, 3)
+    run.update()
+
+
+@with_step_3
+def replica_freezes(run):
+    os.kill(run.replicas.wait(run.replicas.call(replica_pid))[0], signal.SIGSTOP)
+    run.actor.site.calls.stall_s = 10
+    learn(run, 3)
+
+
+@with_step_3
+def sync_fails(run):
+    async def refuse(replica):
+        def load(tensors):
+            raise ValueError("no room for this tensor")
+
+        replica.engine._receiver.load = load
+
+    learn(run, 3)
+    run.update()
+    run.replicas.wait(run.replicas.call(refuse))
+    run.sync()
+
+
+@with_step_3
+def evaluation_fails(run):
+    learn(run, 3)
+    run.update()
+    run.sync()
+    mark(run)
+
+
+@with_step_3
+def generation_fails_in_the_update(run):
+    """Step 4's rewards are computed, and fail, while step 3's mini-batches run."""
+
+    def slow_down(worker):
+        import time
+
+        step = worker.step
+        worker.step = lambda *args: time.sleep(2) or step(*args)
+
+    run.actor.wait(run.actor.call(slow_down))
+    run.replicas.drain()
+    mark(run)
+    learn(run, 3)
+    run.update()
+    run.sync()
+
+
 def stopped_in_step_4(run):
     """As SIGTERM would, while the step is still generating and learning."""
 

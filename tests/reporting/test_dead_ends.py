@@ -45,6 +45,13 @@ def test_groups_of_one_are_fine_with_a_critic():
     assert not warnings("reward/flat_groups", [1.0] * 10, config)
 
 
+def test_evaluations_warn_at_once_only_when_nothing_is_trained():
+    bad = {"val/reward": 0.0, "val/std": 0.0, "val/truncated": 0.9}
+    assert len(DeadEnds({"run": {"steps": 0}}).add(0, bad)) == 2
+    training = DeadEnds({"run": {"steps": 30}})
+    assert [len(training.add(step, bad)) for step in (0, 10, 20)] == [0, 2, 0]
+
+
 def test_a_warning_is_printed_once_and_stays_in_the_report(start, tmp_path, capsys):
     for first_step in (1, 7):
         reporter = start(steps=12, first_step=first_step)

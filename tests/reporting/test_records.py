@@ -1,11 +1,12 @@
 """The files in the run's folder, also after a resume."""
 
+import datetime
 import json
 
 import numpy as np
 import pytest
 
-from rlhf.errors import InputError
+from rlhf.errors import InputError, RunError
 
 
 def rows(path):
@@ -51,6 +52,26 @@ def test_a_resume_cuts_later_steps_and_keeps_earlier_ones(start, made_up, tmp_pa
     reporter.step(*made_up(3))
     for name in ("metrics.jsonl", "timeline.jsonl"):
         assert [row["step"] for row in rows(tmp_path / name)] == [1, 2, 3]
+
+
+def test_any_answer_can_be_saved(start, tmp_path):
+    answer = {"day": datetime.date(2001, 2, 3), "odds": (np.nan, np.int8(2)), "sure": True}
+    start().step({"step": 1}, [{"answer": answer}], [])
+    plain = {"day": "2001-02-03", "odds": [None, 2], "sure": True}
+    assert rows(tmp_path / "samples/step-1.jsonl") == [{"answer": plain}]
+
+
+@pytest.mark.parametrize("name", ["report.html", "samples/step-1.jsonl", "metrics.jsonl"])
+def test_a_full_disk_is_named(start, made_up, tmp_path, monkeypatch, name):
+    monkeypatch.setattr("rlhf.reporting.reporter.REPORT_MAX_AGE_S", 0)
+    reporter, path = start(), tmp_path / name
+    written = path if name == "metrics.jsonl" else path.with_name(f".{path.name}.partial")
+    written.parent.mkdir(exist_ok=True)
+    written.unlink(missing_ok=True)
+    written.symlink_to("/dev/full")
+    with pytest.raises(RunError) as raised:
+        reporter.step(*made_up(1))
+    assert str(raised.value) == f"Cannot write {path}: No space left on device"
 
 
 def test_a_start_from_nothing_drops_an_earlier_attempt(start, tmp_path):

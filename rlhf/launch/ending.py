@@ -1,0 +1,65 @@
+"""How a run that trains ends: with its last step saved, whether it is done, stopped or failed."""
+
+import contextlib
+from pathlib import Path
+
+from rlhf.cluster.calls import WorkerError
+from rlhf.errors import RunError, Stopped, lack_of_space
+from rlhf.steps import Parts, Steps
+
+
+def finish(parts: Parts, model: Path, chat_template: str | None) -> list[Path]:
+    """Save the last step, and export the actor if it has been updated. Gives what was written."""
+    actor = parts.groups["actor"]
+    with actor.site.calls.uninterrupted():
+        parts.saver.save(parts.progress.finished)
+        parts.saver.finish()
+        if not parts.learner.version:
+            return []
+        try:
+            actor.wait(actor.call("export", model, chat_template))
+        except WorkerError as error:
+            if reason := lack_of_space(error):
+                raise RunError(f"Cannot write {model}: {reason}") from error
+            raise
+    return [model]
+
+
+def rescue(parts: Parts, steps: Steps, cause: BaseException, folder: Path) -> None:
+    """Save the last finished step if the trainers still hold it, and say what was kept."""
+    with contextlib.suppress(Exception):  # The step is worth more than its record.
+        steps.salvage()
+    died = isinstance(cause, WorkerError) and cause.died
+    obstacle = _save(parts, cause)
+    if obstacle and not died:  # A save under way may yet become whole, unless a rank is gone.
+        parts.saver.settle()
+    step, saved = parts.progress.step, parts.saver.saved_step
+    if not step and not isinstance(cause, Stopped):
+        return
+    if saved and saved == step:
+        kept = "saved"
+    else:
+        kept = f"saved only up to step {saved}" if saved else "nothing saved"
+        kept += f": {obstacle}" if obstacle else ""
+    hint = f". To resume, add run.dir={folder}" if saved and not died else ""
+    with contextlib.suppress(OSError):  # The signal may have ended whatever read our output.
+        parts.reporter.say(f"Stopped after step {step}, {kept}{hint}")
+
+
+def _save(parts: Parts, cause: BaseException) -> str:
+    """Gives the reason if a step that should be saved cannot be."""
+    saver, progress = parts.saver, parts.progress
+    if not saver.lacks(progress.step):
+        return ""
+    if not progress.whole:
+        return "the weights are part of the way into the next step"
+    try:
+        if not parts.syncer.turns.clear_for(list(parts.learner.updates)):
+            return "a trainer rank has failed, or does not answer"
+        saver.save(progress.finished)
+        saver.finish()
+    except WorkerError as error:
+        return error.summary
+    except RunError as error:
+        return (lack_of_space(cause) and lack_of_space(error)) or str(error).splitlines()[0]
+    return ""

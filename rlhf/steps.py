@@ -1,0 +1,189 @@
+"""What happens between a loop's steps: resuming, recording, evaluating and saving."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from rlhf.checkpoints.progress import Phase, Progress
+from rlhf.checkpoints.saver import Saver
+from rlhf.checkpoints.store import Checkpoint
+from rlhf.cluster.groups import WorkerGroup
+from rlhf.config.schema import Config, RunConfig
+from rlhf.data import Prompts
+from rlhf.errors import RunError
+from rlhf.reporting import Reporter
+from rlhf.reporting.records import numbers
+from rlhf.rollout import evaluation, summary
+from rlhf.rollout.producer import Producer
+from rlhf.sync.syncer import Syncer
+from rlhf.training.learner import Learner
+
+
+@dataclass
+class Parts:
+    """The started machinery behind a `Run`. It is not public."""
+
+    groups: dict[str, WorkerGroup]
+    producer: Producer
+    learner: Learner
+    syncer: Syncer
+    saver: Saver
+    progress: Progress
+    reporter: Reporter
+    val: Prompts | None
+
+
+class Steps:
+    def __init__(self, config: Config, parts: Parts, facts: dict[str, Any]) -> None:
+        """`facts` go into every checkpoint's state."""
+        self._config, self._parts, self._facts = config, parts, facts
+        self._progress, self._calls = parts.progress, parts.groups["actor"].site.calls
+        self._metrics: dict[str, float] = {}
+        self._began = time.perf_counter()
+        self._progress.finish(self._state(0))
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        parts, state = self._parts, checkpoint.state
+        parts.learner.load_state_dict(state)
+        parts.producer.load_state_dict(state)
+        for role, updates in parts.learner.updates.items():
+            group = parts.groups[role]
+            group.wait(group.call("load", checkpoint.files(role), updates))
+        parts.syncer.sync(parts.learner.version)
+        self._progress.finish(self._state(state["step"]))
+
+    def __iter__(self) -> Iterator[int]:
+        progress, reporter = self._progress, self._parts.reporter
+        owed = self._evaluation_is_due() and not reporter.has_evaluation(progress.step)
+        if owed:  # The first one, or one that a stop or an error cut short.
+            reporter.step({"step": progress.step} | self.evaluate(), [], self._calls.take_spans())
+        while progress.step < self._config.run.steps:
+            progress.stop_if_asked()
+            self._began = time.perf_counter()
+            self._parts.producer.begin_step()
+            yield progress.step + 1
+            self._end()
+
+    def log(self, metrics: dict[str, float]) -> None:
+        self._metrics |= numbers(metrics)
+
+    def sync(self) -> None:
+        parts = self._parts
+        if parts.syncer.turns.engine_awake:  # Otherwise a new engine might not fit.
+            parts.producer.pool.replace_dead()
+        with self._timed("sync"):
+            parts.syncer.sync(parts.learner.version)
+        self.log({"sync/version": parts.learner.version})
+
+    def evaluate(self) -> dict[str, float]:
+        parts = self._parts
+        if parts.val is None:
+            return {}
+        pool, reporter = parts.producer.pool, parts.reporter
+        metrics, rows = evaluation.evaluate(
+            self._config, parts.val, pool, parts.learner.version, reporter.activity
+        )
+        reporter.replies(self._progress.step + (self._progress.phase is Phase.UPDATED), rows)
+        return metrics
+
+    def close(self) -> None:
+        """A loop that leaves `run.steps()` after an update has finished that step too."""
+        self._refuse_half_update()
+        if self._progress.phase is Phase.UPDATED:
+            if self._parts.syncer.version != self._parts.learner.version:
+                self.sync()
+            self._end()
+
+    def salvage(self) -> None:
+        """After a failure, end a step that lacks only its sync. This calls no worker.
+
+        A loop may update several times in a step, and does not say so. A step is therefore taken
+        to be complete only if it has had one update, like every step before it, and nothing is
+        left over for another.
+        """
+        parts, step = self._parts, self._progress.step
+        habitual = step > 0 or self._config.run.loop == RunConfig().loop
+        once = habitual and parts.learner.version == step + 1
+        spent = parts.producer.harvest.complete and not parts.learner.has_samples
+        if self._progress.phase is Phase.UPDATED and not self._progress.whole and once and spent:
+            with self._recording():
+                pass
+
+    def _end(self) -> None:
+        parts, settings, harvest = self._parts, self._config.run, self._parts.producer.harvest
+        self._refuse_half_update()
+        if harvest.skipped and not harvest.kept and not any(harvest.filtered):
+            raise RunError(
+                f"No group of step {self._progress.step + 1} could be scored, so there is nothing "
+                "to learn from. Set reward.on_error=stop to see the reward's error"
+            )
+        with self._recording():
+            self.log(self._memory())
+            self._check_gap()
+            if self._evaluation_is_due():
+                with self._timed("eval"):
+                    self.log(self.evaluate())
+        parts.saver.check()
+        step = self._progress.step
+        if settings.save_every and step % settings.save_every == 0 and step < settings.steps:
+            parts.saver.save(self._progress.finished)
+
+    @contextlib.contextmanager
+    def _recording(self) -> Iterator[None]:
+        """Count the step as finished, and write its record even if the block fails."""
+        parts, progress, harvest = self._parts, self._progress, self._parts.producer.harvest
+        self._metrics = summary.metrics(harvest, progress.finished["version"]) | self._metrics
+        self.log({"tokens/total": parts.learner.tokens})
+        self.log({"time/step": time.perf_counter() - self._began})
+        progress.finish(self._state(progress.step + 1))
+        rows = []
+        try:
+            kept = sorted(harvest.kept, key=lambda sample: sample.id)
+            rows = summary.rows(kept[: self._config.run.saved_samples], harvest.prompts)
+            yield
+        finally:
+            metrics, self._metrics = self._metrics, {}
+            parts.reporter.step(metrics | {"step": progress.step}, rows, self._calls.take_spans())
+
+    def _refuse_half_update(self) -> None:
+        if self._progress.phase is Phase.UPDATING:
+            raise RunError("run.loop went on after run.update() had failed. Let its error through")
+
+    def _evaluation_is_due(self) -> bool:
+        settings, step = self._config.run, self._progress.step
+        regular = settings.eval_every > 0 and step % settings.eval_every == 0
+        return self._parts.val is not None and (regular or step in (0, settings.steps))
+
+    def _memory(self) -> dict[str, float]:
+        if self._parts.syncer.plan.device != "cuda":
+            return {}
+        groups = {role: feeder.group for role, feeder in self._parts.learner.feeders.items()}
+        with self._calls.uninterrupted():
+            peaks = {role: group.each("peak_gib") for role, group in groups.items()}
+            found = {f"memory/{role}_gib": max(self._calls.wait(c)) for role, c in peaks.items()}
+        return found | {"memory/rollout_gib": self._parts.syncer.engine_gib}
+
+    def _check_gap(self) -> None:
+        """Stale samples and cut-off distributions differ from the trainer's for good reasons."""
+        rollout, limit = self._config.rollout, self._config.sync.max_logprob_gap
+        comparable = rollout.top_p == 1 and not rollout.top_k and not rollout.max_staleness
+        if limit and comparable and (gap := self._metrics.get("rollout/logprob_gap", 0)) > limit:
+            raise RunError(
+                f"The engines' and the actor's log-probs differ by {gap:.3g} on average, above "
+                f"sync.max_logprob_gap={limit}: they do not compute the same model. "
+                "Check rollout.engine_args, and any episode of your own"
+            )
+
+    @contextlib.contextmanager
+    def _timed(self, name: str) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self.log({f"time/{name}": time.perf_counter() - began})
+
+    def _state(self, step: int) -> dict[str, Any]:
+        parts = self._parts
+        return (
+            {"step": step} | parts.learner.state_dict() | parts.producer.state_dict() | self._facts
+        )
