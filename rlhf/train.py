@@ -5,7 +5,7 @@ import traceback
 
 from rlhf.cluster import connect
 from rlhf.config import compose, manual
-from rlhf.errors import InputError, RunError, Stopped
+from rlhf.errors import InputError, RunError, Stopped, lack_of_space
 
 
 def main(arguments: list[str]) -> int:
@@ -14,7 +14,7 @@ def main(arguments: list[str]) -> int:
         print(manual.help_text())
         return 0
     try:
-        config = compose.compose(arguments)
+        config = compose.compose(arguments, print)
         connect.prepare(config.cluster.address)
         from rlhf.launch import launch  # Ray reads its settings when it is imported.
 
@@ -26,8 +26,11 @@ def main(arguments: list[str]) -> int:
         return 2 if isinstance(error, InputError) else 1
     except (Stopped, KeyboardInterrupt) as stop:
         return 128 + getattr(stop, "signal", 2)
-    except Exception:
-        traceback.print_exc()
+    except Exception as error:
+        if isinstance(error, OSError) and error.filename and lack_of_space(error):
+            print(f"error: Cannot write {error.filename}: {error.strerror}", file=sys.stderr)
+        else:
+            traceback.print_exc()
         return 1
     return 0
 

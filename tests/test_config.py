@@ -2,9 +2,13 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
+import yaml
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 
 from rlhf.cluster import environment
 from rlhf.config import compose as composing
@@ -32,6 +36,43 @@ def test_nothing_of_the_quick_start_applies_to_a_users_data():
     expected = Config()
     expected.data.train = "mine.jsonl"
     assert compose(["data.train=mine.jsonl"]) == expected
+
+
+def test_evaluating_a_users_rows_inherits_nothing():
+    expected = Config()
+    expected.data.val, expected.reward.function, expected.run.steps = "test.jsonl", "math", 0
+    assert compose(["data.val=test.jsonl", "reward.function=math", "run.steps=0"]) == expected
+    with pytest.raises(InputError, match=r"no data\.train"):
+        compose(["data.val=test.jsonl"])
+
+
+def test_a_users_model_is_told_that_it_gets_the_quick_start():
+    notes = []
+    compose(["model.path=mine", "actor.lr=1e-6"], notes.append)
+    assert "rollout.max_new_tokens=6" in notes[0] and "actor.lr" not in notes[0]
+
+
+@settings(max_examples=10)
+@given(st.lists(st.sampled_from([*"${}\\?: \né", "${", "${here}", "???"]), min_size=1).map("".join))
+@example(r"{prompt} Answer as ${\boxed{x}}$.")
+def test_text_for_the_model_stays_text_in_recipes(tmp_path_factory, text):
+    """The second recipe is the config as a run saves it."""
+    path = tmp_path_factory.mktemp("recipe") / "config.yaml"
+    data = dict.fromkeys(("system_prompt", "prompt_template"), text)
+    data |= {"chat_template_args": {"a": [text]}}
+    path.write_text(yaml.safe_dump({"data": data, "rollout": {"stop": [text]}}))
+    config = compose([f"recipe={path}", "data.chat_template_args.b.c='${x}'"])
+    assert config.data.system_prompt == config.data.prompt_template == text
+    assert config.data.chat_template_args == {"a": [text], "b": {"c": "${x}"}}
+    assert config.rollout.stop == [text]
+    path.write_text(yaml.safe_dump(asdict(config)))
+    assert compose([f"recipe={path}"]) == config
+
+
+def test_an_empty_recipe_is_not_the_quick_start(tmp_path):
+    (tmp_path / "config.yaml").touch()
+    with pytest.raises(InputError, match="the file is empty"):
+        compose([f"recipe={tmp_path}/config.yaml"])
 
 
 def test_a_chosen_algorithm_keeps_its_own_defaults_in_the_quick_start():

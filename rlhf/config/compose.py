@@ -1,6 +1,8 @@
 """Builds the config: schema, presets, the quick-start task, a recipe, overrides. Later ones win."""
 
 import difflib
+import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast
 
@@ -10,15 +12,21 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
+from omegaconf._utils import get_yaml_loader  # OmegaConf.load would parse every `${`.
 from omegaconf.errors import OmegaConfBaseException
 
 from rlhf.config import keys
 from rlhf.config.checks import check
+from rlhf.config.modes import only_evaluates
 from rlhf.config.schema import Config
 from rlhf.errors import InputError
 
 GROUPS = ("algorithm", "placement")
-PROMPT_TEXT = ("data.system_prompt", "data.prompt_template", "data.chat_template")
+PROMPT_TEXT = (
+    *("data.system_prompt", "data.prompt_template", "data.chat_template"),
+    *("data.chat_template_args", "rollout.stop"),
+)
+DATA_FILES = ("data.train", "data.val")
 _PACKAGE = Path(__file__).parents[1]
 _BUNDLED = _PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent  # Wheel, or checkout.
 CONFIGS, RECIPES = _BUNDLED / "configs", _BUNDLED / "recipes"
@@ -28,33 +36,63 @@ Settings = dict[str, Any]
 """Values by dotted key. `algorithm`, `placement` and `recipe` hold the name of a choice."""
 
 
-def compose(arguments: list[str]) -> Config:
+def compose(arguments: list[str], say: Callable[[str], None] = lambda text: None) -> Config:
     """Turn command-line overrides into a checked config."""
     overrides = dict(map(_parse, arguments))
     recipe = _read_recipe(str(overrides.pop("recipe"))) if "recipe" in overrides else {}
     _refuse_mixed_algorithms(recipe, overrides)
-    settings = recipe | overrides
-    if settings.get("data.train") is None:
+    settings, inherited = recipe | overrides, {}
+    if settings.get("data.train") is None and settings.get("data.val") is None:
         settings.pop("data.train", None)
-        settings = _quick_start(settings) | settings
+        inherited = _quick_start(settings)
+    config = _build(inherited | settings)
+    if config.data.train is None and not only_evaluates(config):
+        raise InputError(
+            "data.val is set, but there is no data.train to train on. Set that too; or add "
+            "run.steps=0, with no run.loop or data.epochs, to evaluate alone"
+        )
+    check(config)
+    if inherited:
+        shown = [f"{key}={value}" for key, value in inherited.items() if key not in DATA_FILES]
+        say(f"No data.train is set, so this is the quick-start task, with {', '.join(shown)}")
+    return config
+
+
+def _build(settings: Settings) -> Config:
     tree = _presets({group: str(settings.pop(group)) for group in GROUPS if group in settings})
-    literal = {name: value for name, value in settings.items() if _is_literal(name, value)}
+    literal = {name: value for name, value in settings.items() if _is_literal(name)}
     for name, value in settings.items():
-        _assign(tree, name, "" if name in literal else value)
+        _assign(tree, name, _each_text(value, _harmless) if name in literal else value)
     try:
         config = cast(Config, OmegaConf.to_object(tree))
     except OmegaConfBaseException as error:
         raise InputError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
-    for name, text in literal.items():
-        section, key = name.split(".")
-        setattr(getattr(config, section), key, text)
-    check(config)
+    for name, value in literal.items():
+        section, *path, last = name.split(".")
+        if path or isinstance(value, str | list | dict):
+            place = vars(getattr(config, section))
+            functools.reduce(lambda inner, key: inner.setdefault(key, {}), path, place)[last] = (
+                value
+            )
     return config
 
 
-def _is_literal(name: str, value: Any) -> bool:
+def _is_literal(name: str) -> bool:
     """Text for the model is never read as OmegaConf's `${...}` or `???`."""
-    return name in PROMPT_TEXT and isinstance(value, str)
+    return ".".join(name.split(".")[:2]) in PROMPT_TEXT
+
+
+def _harmless(text: str) -> str:
+    """Stands in for a literal while OmegaConf checks its type."""
+    return text.replace("$", "_").replace("?", "_")
+
+
+def _each_text(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {_each_text(key, change): _each_text(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_each_text(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
 
 
 def bundled_recipes() -> list[str]:
@@ -95,18 +133,23 @@ def _read_recipe(name: str) -> Settings:
             + ", ".join(bundled_recipes())
         )
     try:
-        tree = OmegaConf.to_container(OmegaConf.load(path))
-    except (yaml.YAMLError, OSError, UnicodeError, OmegaConfBaseException) as error:
+        tree = yaml.load(path.read_text("utf-8"), get_yaml_loader())
+    except (yaml.YAMLError, OSError, UnicodeError) as error:
         raise InputError(f"recipe={name}: {error}") from error
+    if tree is None:
+        raise InputError(f"recipe={name}: the file is empty")
     if not isinstance(tree, dict):
         raise InputError(f"recipe={name}: expected sections of keys, such as actor: {{lr: 1e-6}}")
     here = path.parent.as_posix()
     settings: Settings = {}
-    for section, values in _with_folder(tree, here).items():
+    for section, values in tree.items():
         if isinstance(values, dict):
             settings |= {f"{section}.{key}": value for key, value in values.items()}
         else:
-            settings[section] = values
+            settings[str(section)] = values
+    for key, value in settings.items():
+        if key == "data.chat_template" or not _is_literal(key):  # That one may name a file.
+            settings[key] = _each_text(value, lambda text: text.replace("${here}", here))
     for group in GROUPS:
         if f"{group}.name" in settings:
             settings[group] = settings.pop(f"{group}.name")
@@ -115,20 +158,15 @@ def _read_recipe(name: str) -> Settings:
     return base | settings
 
 
-def _with_folder(value: Any, here: str) -> Any:
-    """Put the recipe's own folder in place of `${here}`."""
-    if isinstance(value, dict):
-        return {_with_folder(k, here): _with_folder(v, here) for k, v in value.items()}
-    if isinstance(value, list):
-        return [_with_folder(item, here) for item in value]
-    return value.replace("${here}", here) if isinstance(value, str) else value
-
-
 def _quick_start(settings: Settings) -> Settings:
     """The bundled task, with its learning rate and sizes. A chosen algorithm keeps its own keys."""
     task = _read_recipe("quickstart")
     chosen = settings.get("algorithm", "grpo") != "grpo"
-    return {k: v for k, v in task.items() if not (chosen and k.startswith("algorithm."))}
+    return {
+        key: value
+        for key, value in task.items()
+        if key not in settings and not (chosen and key.startswith("algorithm."))
+    }
 
 
 def _refuse_mixed_algorithms(recipe: Settings, overrides: Settings) -> None:
