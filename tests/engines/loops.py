@@ -28,7 +28,8 @@ def kill_engine(run):
 
 def interrupt_then_drop(run):
     """The first sync lands on requests in flight. One more after the last step lacks a tensor."""
-    run.replicas.wait(run.replicas.each(_check_listeners))
+    if run.config.rollout.engine == "sglang":
+        run.replicas.wait(run.replicas.each(_check_listeners))
     for step in run.steps():
         _learn(run, step)
         if step == 1:
