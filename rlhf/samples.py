@@ -104,6 +104,8 @@ class Sample:
     """Object references, each to a `dict[SampleId, Payload]`, that together hold the payload."""
     extras: dict[str, str] = field(default_factory=dict)
     """Text that its rewards logged, for `samples/`."""
+    prompt_hash: int = 0
+    """Of its prompt's ids. Episodes of one group may start from different prompts."""
 
     @property
     def id(self) -> SampleId:

@@ -30,7 +30,7 @@ def attention_errors(groups, window, device, dtype, size=8):
         output = scaled_dot_product_attention(q, k, v, visible, scale=0.3, enable_gqa=True)
         expected.append(output.transpose(0, 1)[row.mask[1:]])
     batch = inputs.packed(rows, device)
-    states = [table.to(dtype)[batch.ids].transpose(1, 2) for table in tables]
+    states = [table[batch.ids].to(dtype).transpose(1, 2) for table in tables]
     options = {"segments": batch.segments, "scaling": 0.3, "sliding_window": window}
     found = attention.attend(None, *states, None, **options)[0][0, batch.predictors].double()
     weights, results = torch.randn_like(found), []

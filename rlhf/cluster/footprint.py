@@ -6,8 +6,10 @@ from rlhf.cluster.nodes import GIB
 from rlhf.config.schema import Config
 from rlhf.models import Shape
 
-CUDA_CONTEXT = 0.9 * GIB
+CUDA_CONTEXT = 0.7 * GIB
 """With its libraries' work spaces."""
+COMMUNICATOR = 0.55 * GIB
+"""One of NCCL's, for a lone rank. With peers, twice that is allowed for."""
 HOST_PROCESS = {"cuda": 2 * GIB, "cpu": 0.6 * GIB}
 """A worker's interpreter and libraries."""
 HEAD_CHUNK = {"cuda": 2**27, "cpu": 2**23}
@@ -16,7 +18,7 @@ REDUCE_BUCKET = 10**8
 """Gradient elements that DeepSpeed reduces at once."""
 PREFILL_TOKENS = 8192
 """Tokens that an engine reads at once."""
-ENGINE_GRAPHS = 0.8 * GIB
+ENGINE_GRAPHS = 0.6 * GIB
 SLACK = 1.04
 """The allocator's pages that tensors fill only in part."""
 
@@ -63,10 +65,6 @@ class Footprint:
     def longest(self) -> int:
         return self.config.data.max_prompt_tokens + self.config.rollout.max_new_tokens
 
-    @property
-    def context(self) -> float:
-        return CUDA_CONTEXT * (self.device == "cuda")
-
     def working(self, role: str, tokens: int, recompute: bool) -> float:
         """The peak of a trainer's rank, with micro-batches of `tokens`."""
         config, shape = self.config, self.shapes[role]
@@ -75,8 +73,8 @@ class Footprint:
         tokens = min(max(tokens, self.longest), step) // config.actor.sequence_parallel
         layer = tokens * kept_per_token(shape, self.width, self.compiled)
         logits = HEAD_CHUNK[self.device] * (role in ("actor", "reference"))
-        head = (6 if self.compiled else 18) * logits + 3 * self.width * tokens * shape.hidden
-        busy = max(layer, head)
+        head = (8 if self.compiled else 18) * logits + 3 * self.width * tokens * shape.hidden
+        busy: float = max(layer, head)
         if trained := self._trained(role):
             kept = tokens * self.width * shape.hidden if recompute else layer
             embedding = shape.vocabulary * shape.hidden * (trained == shape.parameters)
@@ -90,8 +88,10 @@ class Footprint:
 
     def idle(self, role: str) -> float:
         """What a trainer's rank keeps on the device when its state is swapped out."""
-        collectives = self.context * (self.ranks[role] > 1)
-        return self.context + collectives + 2 * self._bucket() * (role == "actor")
+        groups = (role != "reward") + bool(self._trained(role))
+        return self._process(groups * min(self.ranks[role], 2)) + 2 * self._bucket() * (
+            role == "actor"
+        )
 
     def syncing(self, role: str) -> float:
         """What a trainer's rank holds while it is swapped out as far as a sync allows."""
@@ -105,12 +105,12 @@ class Footprint:
         weights = self.width * shape.parameters / size
         if self.device != "cuda":
             return weights
-        prefill = PREFILL_TOKENS * self.width * (6 * shape.hidden + 3 * shape.intermediate / size)
-        sampler = 14 * shape.vocabulary * concurrency(self.config, self.ranks["rollout"])
+        prefill = PREFILL_TOKENS * self.width * (6 * shape.hidden + 4 * shape.intermediate / size)
+        sampler = 12 * shape.vocabulary * concurrency(self.config, self.ranks["rollout"])
         return self.engine_asleep() + weights + prefill + sampler
 
     def engine_asleep(self) -> float:
-        return self.context * min(self.config.rollout.tensor_parallel, 2) + ENGINE_GRAPHS
+        return self._process(2 * (self.config.rollout.tensor_parallel > 1)) + ENGINE_GRAPHS
 
     def on_host(self, role: str, swapped: bool) -> float:
         """A trainer rank's state in host memory: offloaded, swapped out, and being saved."""
@@ -123,6 +123,9 @@ class Footprint:
         if self._offloads_weights(role):
             total += self.width * self.shapes[role].parameters / self._shards(role)
         return total
+
+    def _process(self, communicators: int) -> float:
+        return (CUDA_CONTEXT + communicators * COMMUNICATOR) * (self.device == "cuda")
 
     def _trained(self, role: str) -> int:
         shape, rank = self.shapes[role], self.config.model.lora_rank

@@ -101,8 +101,8 @@ class _Estimate:
         footprint, roles = self.footprint, self.roles(tokens, recompute)
         usable, fixed = USABLE * self.capacity, footprint.engine()
         swapped = [role for role in self.layout.beside_rollout() if sleep and role != "reward"]
-        generating = roles | {role: footprint.idle(role) for role in swapped}
-        syncing = roles | {role: footprint.syncing(role) for role in swapped}
+        generating = roles | {role: int(footprint.idle(role)) for role in swapped}
+        syncing = roles | {role: int(footprint.syncing(role)) for role in swapped}
         rooms = [(usable - sum(generating[r] for r in on)) / n for on, n in {*self.tenants} if n]
         cache = self.cache(min(rooms) - fixed - 1)
         phases = [(generating, fixed + cache), (syncing, fixed), (roles, footprint.engine_asleep())]

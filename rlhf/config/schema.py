@@ -27,7 +27,11 @@ class AlgorithmConfig:
     importance_cap: float | None = key(
         2.0, "Caps the weight old/rollout; null turns the weight off", above=0
     )
-    importance_level: str = key("token", "One weight for each", choices=("token", "sequence"))
+    importance_level: str = key(
+        "token",
+        "Whether each token or each sample gets an importance weight",
+        choices=("token", "sequence"),
+    )
     kl_coef: float = key(0.001, "The pull towards the reference; 0 starts none", at_least=0)
     kl_in: str = key("loss", "Where the KL term goes", choices=("loss", "reward"))
     kl_estimator: str = key("k3", "k1 is for kl_in=reward only", choices=("k1", "k2", "k3"))
@@ -190,7 +194,9 @@ class ClusterConfig:
     gpus: int | None = key(None, "GPUs to use; 0 computes on CPUs. Null: all free", at_least=0)
     timeout_s: float = key(600.0, "The wait for a cluster to grow, or a worker to load", above=0)
     env: dict[str, Any] = key({}, "Environment variables for every worker")
-    describe: str | None = key(None, "With run.dry, plan for NODESxGPUSxGIB, such as 2x8x80")
+    describe: str | None = key(
+        None, "With run.dry, plan for NODESxGPUSxGIB[xHOST_GIB], such as 2x8x80"
+    )
 
 
 @dataclass

@@ -45,10 +45,9 @@ def choose_episode(config: RolloutConfig) -> tuple[episodes.Episode, list[dict[s
 
 def _header(group: int, index: int, played: Trajectory, score: Score, version: int) -> Sample:
     sizes = len(played.prompt_ids), len(played.ids), len(played.logprobs)
-    ending = played.finish_reason
-    return Sample(
-        group, index, *sizes, score.total, ending, version, score.parts, extras=score.extras
-    )
+    header = Sample(group, index, *sizes, score.total, played.finish_reason, version, score.parts)
+    header.extras, header.prompt_hash = score.extras, hash(tuple(played.prompt_ids))
+    return header
 
 
 class Replica:

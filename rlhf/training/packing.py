@@ -3,7 +3,7 @@
 Samples keep their order, so that neighbours from one group share the pass over their prompt.
 """
 
-from rlhf.samples import Batch
+from rlhf.samples import Batch, Sample
 
 Share = tuple[Batch, ...]
 """One rank's micro-batches, as it gets them."""
@@ -22,7 +22,8 @@ def cut(samples: Batch, budget: int, packed: bool) -> list[Batch]:
     for sample in samples:
         whole = sample.prompt_length + sample.length
         if packed:
-            tokens += sample.length if current and current[-1].group == sample.group else whole
+            shares = current and _prompt(current[-1]) == _prompt(sample)
+            tokens += sample.length if shares else whole
         else:
             longest = max(longest, whole)
             tokens = longest * (len(current) + 1)
@@ -56,6 +57,10 @@ def all_rounds(samples: Batch, ranks: int, budget: int, packed: bool) -> Shares:
     last = cut(rest, high, packed)
     last += [[] for _ in range(ranks - len(last))]
     return [[*share, micro_batch] for share, micro_batch in zip(shares, last, strict=True)]
+
+
+def _prompt(sample: Sample) -> tuple[int, int]:
+    return sample.group, sample.prompt_hash
 
 
 def _deal(micro_batches: list[Batch], ranks: int) -> Shares:

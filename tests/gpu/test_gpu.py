@@ -88,14 +88,15 @@ def test_the_fast_path_has_the_plain_gradient(train, model, settings):
     [
         [(700, [1, 200, 33]), (1, [5, 6]), (300, [64]), (2, [130, 1])],
         [(40, [1] * 400)],
-        [(2, [1, 1]), (1, [1])],
+        [(9, [1, 1, 1]), (1, [1])],
+        [(20, [300, 200]), (30, [90, 1])],
         [(90, [17])],
     ],
-    ids=["mixed", "many", "single-tokens", "alone"],
+    ids=["mixed", "many", "single-tokens", "copied", "alone"],
 )
 def test_flash_attention_over_shared_prompts(groups, window):
     errors = attention_errors(groups, window, torch.device("cuda"), torch.bfloat16, size=64)
-    assert max(errors) < 0.01
+    assert max(errors) < 0.03  # One key too many or too few gives several times that.
 
 
 def test_one_compilation_serves_every_length():

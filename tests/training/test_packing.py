@@ -45,3 +45,11 @@ def test_streamed_rounds_hold_each_sample_once_within_the_budget(groups, ranks, 
 def test_the_last_round_is_balanced(ranks):
     shares = packing.all_rounds(samples_of([(5, [10] * 4)] * 4), ranks, 10_000, True)
     assert [tokens(micro_batch, True) for (micro_batch,) in shares] == [180 // ranks] * ranks
+
+
+def test_a_prompt_is_counted_for_each_episode_that_has_its_own():
+    samples = samples_of([(100, [1] * 4)])
+    assert len(packing.cut(samples, 150, True)) == 1
+    for sample in samples:
+        sample.prompt_hash = sample.index
+    assert len(packing.cut(samples, 150, True)) == 4

@@ -4,6 +4,7 @@ import pkgutil
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from rlhf.cluster import footprint
 from rlhf.cluster.plan import Plan
 from rlhf.config.schema import Config
 from rlhf.models import Source
@@ -41,10 +42,7 @@ class EngineSetup:
     @property
     def concurrency(self) -> int:
         """Requests that one replica runs at once."""
-        rollout = self.config.rollout
-        samples = self.config.data.prompts_per_step * rollout.samples_per_prompt
-        each = -(-samples * (1 + rollout.max_staleness) // len(self.plan.layout.replicas))
-        return min(max(each, 32), 1024)
+        return footprint.concurrency(self.config, len(self.plan.layout.replicas))
 
 
 class Engine(Protocol):

@@ -13,6 +13,7 @@ import psutil
 import sglang
 from sglang.srt.managers import io_struct as messages
 
+from rlhf.cluster.footprint import PREFILL_TOKENS, cache_per_token
 from rlhf.errors import EngineDied, RunError
 from rlhf.models import DTYPES
 from rlhf.rollout.engines import STREAM_TOKENS, EngineSetup, Sampling, sglang_environment
@@ -194,19 +195,14 @@ def _arguments(setup: EngineSetup) -> dict[str, Any]:
         "log_level": "warning",
     }
     if plan.device == "cuda":
+        width = DTYPES[plan.dtype].itemsize
+        token = cache_per_token(setup.source.shape(), config.rollout.tensor_parallel, width)
         # The fraction is of the memory that was free at the start, which neighbours upset. It is
         # set out of the way, so that the number of tokens decides.
         ours |= {
-            "max_total_tokens": plan.memory.cache_bytes // _token_bytes(setup),
+            "max_total_tokens": plan.memory.cache_bytes // token,
             "mem_fraction_static": 0.95,
-            "chunked_prefill_size": 8192,
+            "chunked_prefill_size": PREFILL_TOKENS,
             "enable_memory_saver": plan.memory.sleep,
         }
     return ours | config.rollout.engine_args
-
-
-def _token_bytes(setup: EngineSetup) -> int:
-    """One token's keys and values on one rank."""
-    shape = setup.source.shape()
-    heads = max(shape.kv_heads // setup.config.rollout.tensor_parallel, 1)
-    return 2 * shape.layers * heads * shape.head_size * DTYPES[setup.plan.dtype].itemsize

@@ -9,6 +9,7 @@ from vllm import AsyncEngineArgs, SamplingParams
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 
+from rlhf.cluster.footprint import PREFILL_TOKENS
 from rlhf.cluster.nodes import GIB
 from rlhf.rollout.engines import STREAM_TOKENS, EngineSetup, Sampling
 from rlhf.samples import Reply
@@ -136,7 +137,7 @@ def _arguments(setup: EngineSetup) -> dict[str, Any]:
         ours |= {
             "kv_cache_memory_bytes": plan.memory.cache_bytes,
             "gpu_memory_utilization": 0.01 if sized else plan.memory.engine_fraction,
-            "max_num_batched_tokens": 8192,
+            "max_num_batched_tokens": PREFILL_TOKENS,
             "enable_sleep_mode": plan.memory.sleep,
         }
     return ours | config.rollout.engine_args

@@ -1,8 +1,8 @@
 """Causal attention over packed samples, registered with transformers as `packed`.
 
-A group's prompt is computed once. Each reply attends to its own tokens and, in a second kernel
-call, to the prompt's; the two results are weighted by their softmax normalisers. No key is kept
-twice, so memory grows with the tokens of the micro-batch, which is what packing counts.
+A group's prompt is computed once. Each reply attends to its own tokens and, if the prompt is long,
+to the prompt's in a second kernel call; the two results are weighted by their softmax normalisers.
+No key is kept twice, so memory grows with the micro-batch's tokens, which is what packing counts.
 """
 
 from dataclasses import dataclass

@@ -11,6 +11,8 @@ from rlhf.training.transfer import upload
 
 SEGMENT_COST = 128
 """Flash attention's backward pass pads its work space by this many rows for each segment."""
+COPIED = 0.5
+"""Copied keys for each token, up to which copying is cheaper than a second call."""
 LEAST_COST = 2**14
 """A block may always have this many keys."""
 
@@ -53,10 +55,11 @@ def _blocks(
     sizes, prompts = np.frombuffer(table, np.int32).reshape(2, -1)
     starts, is_reply = _starts(sizes), prompts >= 0
     before = np.where(is_reply, sizes[prompts], 0)
-    if window and (before + sizes).max() > window:
-        # No mask of the kernel's fits a window that ends inside a prompt. So each reply gets a copy
-        # of the prompt's end, which lasts for one call.
-        seen = np.minimum(before, window - 1)
+    window = window if window and (before + sizes).max() > window else None
+    # A reply can instead get a copy of its prompt's keys, which lasts for one call. That is faster
+    # for short prompts, and no mask of the kernel's fits a window that ends inside a prompt.
+    if window or 0 < before.sum() <= COPIED * sizes.sum():
+        seen = np.minimum(before, window - 1) if window else before
         spans = zip(starts[prompts + 1], seen, starts[:-1], sizes, strict=True)
         keys = [np.r_[end - count : end, start : start + size] for end, count, start, size in spans]
         return _causal(sizes, keys, window, device), []

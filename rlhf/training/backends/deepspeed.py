@@ -114,10 +114,11 @@ def _config(setup: Setup, trained: int) -> dict[str, Any]:
         "managed_gradient_accumulation": False,
         "gradient_clipping": actor.max_grad_norm,
         "bf16": {"enabled": setup.dtype == torch.bfloat16, "check_grad_overflow": True},
-        "communication_data_type": "fp32",  # Or rounding would grow with the ranks.
         "data_types": {"grad_accum_dtype": "fp32"},
         "zero_optimization": zero,
         "timers": {"throughput": {"enabled": False}},  # It waits for the GPU before every pass.
         "zero_force_ds_cpu_optimizer": False,  # That one needs a compiler on every node.
     }
+    if dist.get_world_size() > 1:  # Or rounding would grow with the ranks.
+        ours["communication_data_type"] = "fp32"
     return OmegaConf.to_container(OmegaConf.merge(ours, actor.deepspeed))  # type: ignore[return-value]
