@@ -32,7 +32,7 @@ def complaint(nodes, overrides, model):
         ("4x8x80", f"{LONG} actor.sequence_parallel=2", LARGE, "KV cache: its .* hold 1 of"),
         ("1x8x80", "", HUGE, r"Refused.*72\.7B parameters\) does not fit"),
         ("1x1x80", "", SEVEN, "Refused.*does not fit"),
-        ("1x2x80", "", HUGE, "Refused.*On .* such nodes"),
+        ("1x4x80x512", "", HUGE, "Refused.*On .* such nodes"),
         (
             "1x1x80",
             "actor.micro_batch_tokens=65536 actor.gradient_checkpointing=false",
