@@ -79,13 +79,17 @@ def log_tail(seat: Seat, count: int) -> str:
     return f"\nThe end of {seat.log}:\n{text}" if text else ""
 
 
+def _first_log(seats: list[Seat]) -> str:
+    return log_tail(seats[0], 10) if seats else ""
+
+
 class Calls:
     def __init__(
         self,
         stall_s: float,
         start_s: float = 0,
         interrupt: Callable[[], None] = lambda: None,
-        stacks: Callable[[list[Seat]], str] = lambda seats: "",
+        stacks: Callable[[list[Seat]], str] = _first_log,
     ) -> None:
         """While a worker loads, `start_s` of silence is allowed too.
 
@@ -95,7 +99,7 @@ class Calls:
         self.stall_s, self.start_s = stall_s, start_s
         self.open: set[Call] = set()
         self.stalled = False
-        self._interrupt, self._stacks = interrupt, stacks
+        self._interrupt, self.stacks = interrupt, stacks
         self._spans: list[Span] = []
         self._finished: queue.SimpleQueue[tuple[Call, Future[Any], float]] = queue.SimpleQueue()
         self._free_since: dict[str, float] = {}
@@ -235,4 +239,4 @@ class Calls:
         ]
         head = f"No worker finished anything for {silence:.0f} s (run.stall_s). Waiting for:"
         seats = [call.seat for _, call in sorted(oldest.items())]
-        return "\n".join([head, *lines]) + self._stacks(seats[:8])
+        return "\n".join([head, *lines]) + self.stacks(seats[:8])

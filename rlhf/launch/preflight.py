@@ -61,7 +61,8 @@ class Task:
 
 def describe_models(config: Config, say: Callable[[str], None], earlier: dict[str, Any]) -> Models:
     """`earlier` is the identity of the run to resume, if any. Hub models keep its commits."""
-    sources, snapshots = _sources(config), {}
+    sources = _sources(config)
+    snapshots: dict[str, hub.Snapshot] = {}
     for source in dict.fromkeys(sources.values()):
         if hub.is_name(source.path):
             commit = earlier.get(_commit_key(source.path))

@@ -150,7 +150,7 @@ def test_an_error_in_generation_waits_for_the_update(train, tmp_path):
     assert store.read(f"{failed.folder}/checkpoints/step-3").state["updates"] == {"actor": 9}
 
 
-@slow
+@long
 def test_a_resume_makes_up_for_a_failed_evaluation(train, tmp_path):
     settings = *marked(tmp_path), "run.steps=3", "data.val=${data.train}"
     failed = train(*settings, f"{LOOPS}:evaluation_fails", expect=1)
