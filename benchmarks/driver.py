@@ -63,6 +63,7 @@ class Actor(roles.Actor):
             fetch(micro_batch)
 
     def step(self, lr, denominator):
+        self.updates += 1
         return {"grad_norm": 0.0}
 
 

@@ -6,7 +6,9 @@ from rlhf.cluster.devices import Device
 from rlhf.cluster.nodes import GIB
 from rlhf.cluster.plan import Plan
 
-PROOFS = "bucket checksums, every name loaded, version, emptied prefix cache, start-up digests"
+PROOFS = (
+    "bucket checksums, every tensor loaded, update count, emptied prefix cache, start-up digests"
+)
 
 
 def as_dict(plan: Plan, devices: list[Device] | None = None) -> dict[str, Any]:

@@ -33,7 +33,7 @@ _REASONS = {
     r"overlong_buffer_cfg\.log": "the length penalty is always logged",
     r"overlong_buffer_cfg": "the length penalty is off",
     r"max_resp_len": "the length penalty counts back from rollout.max_new_tokens",
-    r"reward_manager": "there are no managers: its argument names say how reward.function is called",
+    r"reward_manager": "there are no managers: argument names say how reward.function is called",
     r"custom_reward_function\.reward_kwargs": "give your function these as default arguments",
     r"sandbox_fusion": "call the sandbox from your reward function",
     r"reward_model\.": "reward.model is the only setting of a reward model here",

@@ -70,11 +70,13 @@ def for_training(context: Context, saved_step: int) -> Parts:
     turns = _turns(context, progress.stop_if_asked)
     groups = turns.groups
     feeders = _load(context, groups)
-    syncer = Syncer(config, plan, task.models.shapes["actor"], groups["actor"], turns)
+    learner = Learner(config, task.algorithm, feeders, progress)
+    syncer = Syncer(
+        config, plan, task.models.shapes["actor"], turns, lambda: learner.updates["actor"]
+    )
     reporter.activity("proving the weight sync")
     syncer.connect()
     syncer.prove()
-    learner = Learner(config, task.algorithm, feeders, progress)
 
     def resync() -> None:
         syncer.connect()

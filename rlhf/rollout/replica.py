@@ -153,15 +153,17 @@ class Replica:
             await self.engine.pause()
             self._paused = True
 
-    async def finish_sync(self, version: int) -> int:
-        await self.on_ranks("finish")
+    async def sync(self, version: int, first_stamp: int, updates: int) -> float:
+        """Take the actor's weights. Gives the most GPU memory, in GiB, that a rank has held."""
+        await self.begin_sync()
+        peaks = await self.on_ranks("receive", first_stamp, updates)
         if not await self.engine.empty_cache():
             raise RunError("its prefix cache still holds what the old weights computed")
         if self._paused:
             await self.engine.resume()
         self.version, self._paused = version, False
         self._open.set()
-        return self.version
+        return max(peaks)
 
     async def sleep(self) -> None:
         self.version = None

@@ -1,14 +1,17 @@
-"""A bucket: named tensors laid out in one byte buffer, behind a stamp, under one checksum."""
+"""A bucket: named tensors laid out in one byte buffer, behind a header that holds their checksum.
+
+Both ends get the list of buckets when they connect, so a sync sends nothing but their bytes.
+"""
 
 import math
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
 import torch
 from torch import Tensor
 
 ALIGN = 256
 ROW = 1024
-"""Words of 8 bytes in a row of the checksum. A bucket holds whole rows."""
+"""Words of 8 bytes in a row of the checksum. A bucket holds whole rows; the first is its header."""
 SLOTS = 2
 """One bucket is packed while the one before is loaded."""
 
@@ -16,14 +19,33 @@ Entry = tuple[str, list[int], int]
 """Name, shape and byte offset."""
 
 
-class Manifest(TypedDict):
-    """Travels apart from the bytes, through the driver. Plain types, for the engines' RPC."""
+class Bucket(TypedDict):
+    """Where each tensor lies. Plain types, for the engines' RPC."""
 
+    size: int
+    entries: list[Entry]
+
+
+class Header(NamedTuple):
     stamp: int
     """Counts the buckets ever sent, so that a buffer which nothing was written to is noticed."""
-    size: int
+    updates: int
+    """The optimizer steps in these weights, by the actor's own count."""
+    absent: int
+    """The number of an entry for which the actor had no such tensor, or -1."""
     checksum: int
-    entries: list[Entry]
+
+
+def lay_out(shapes: dict[str, tuple[int, ...]], dtype: torch.dtype, size: float) -> list[Bucket]:
+    """Buckets of about `size` bytes that hold these tensors, in order."""
+    buckets: list[Bucket] = []
+    for names in group_names(shapes, size / dtype.itemsize):
+        entries, end = [], 8 * ROW
+        for name in names:
+            entries.append((name, list(shapes[name]), end))
+            end += _padded(math.prod(shapes[name]) * dtype.itemsize, ALIGN)
+        buckets.append({"size": _padded(end, 8 * ROW), "entries": entries})
+    return buckets
 
 
 def group_names(shapes: dict[str, tuple[int, ...]], elements: float) -> list[list[str]]:
@@ -39,12 +61,8 @@ def group_names(shapes: dict[str, tuple[int, ...]], elements: float) -> list[lis
     return groups
 
 
-def padded(size: int, unit: int = ALIGN) -> int:
+def _padded(size: int, unit: int) -> int:
     return -(-size // unit) * unit
-
-
-def size_of(shapes: list[tuple[int, ...]], dtype: torch.dtype) -> int:
-    return padded(ALIGN + sum(padded(math.prod(s) * dtype.itemsize) for s in shapes), 8 * ROW)
 
 
 def view(buffer: Tensor, entry: Entry, dtype: torch.dtype) -> Tensor:
@@ -52,8 +70,13 @@ def view(buffer: Tensor, entry: Entry, dtype: torch.dtype) -> Tensor:
     return buffer[offset : offset + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
 
 
-def stamp_of(buffer: Tensor) -> Tensor:
-    return buffer[:8].view(torch.int64)
+def header_of(buffer: Tensor) -> Tensor:
+    """The words of a `Header`."""
+    return buffer[: 8 * len(Header._fields)].view(torch.int64)
+
+
+def body_of(buffer: Tensor) -> Tensor:
+    return buffer[8 * ROW :]
 
 
 def checksum(tensor: Tensor) -> int:

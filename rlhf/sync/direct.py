@@ -1,76 +1,51 @@
-"""`sync.transport=ray`: Ray's direct tensor transport, between couriers.
+"""`sync.transport=ray`: Ray's direct tensor transport, between relays.
 
 That transport needs a Ray actor at each end, which an engine's ranks are not, and over gloo it
 takes torch's default process group, which is the trainer's. So a small actor stands beside the
 sending rank and beside each replica, and shares its buffer with them.
 """
 
-from dataclasses import replace
 from typing import Any
 
-import ray
 import torch
 from ray.experimental.collective import create_collective_group
 from torch import Tensor
 
-from rlhf.cluster.calls import Call
-from rlhf.cluster.host import Host, Seat
-from rlhf.sync import buckets
-from rlhf.sync.links import Ends
-from rlhf.sync.shared import SharedBuffer, finish_work, open_shared
+from rlhf.cluster.host import Host
+from rlhf.sync.shared import SharedSlots, SlotReader, finish_work
 
 
-class Courier(Host):
-    def map_buffer(self, handle: dict[str, Any]) -> None:
-        self._slots = open_shared(handle).view(buckets.SLOTS, -1)
-
-    def allocate(self, slot_size: int, device: str, ranks: int) -> list[dict[str, Any]]:
-        self._buffer = SharedBuffer(buckets.SLOTS * slot_size, torch.device(device))
-        self._slots = self._buffer.tensor.view(buckets.SLOTS, -1)
-        return [self._buffer.handle() for _ in range(ranks)]
+class Relay(Host):
+    def attach(self, invitation: dict[str, Any]) -> None:
+        self._source = SlotReader(invitation)
 
     def read(self, stamp: int, size: int) -> Tensor:
-        copy = self._slots[stamp % buckets.SLOTS, :size].clone()
+        copy = self._source.take(stamp, size).clone()
         finish_work(copy.device)
         return copy
 
+    def invite(self, slot_size: int, device: str, ranks: int) -> list[dict[str, Any]]:
+        self._slots = SharedSlots(slot_size, torch.device(device))
+        return self._slots.invite(ranks)
+
+    def admit(self) -> None:
+        self._slots.admit()
+
     def write(self, stamp: int, bucket: Tensor) -> None:
-        self._slots[stamp % buckets.SLOTS, : len(bucket)].copy_(bucket)
-        finish_work(self._slots.device)
+        self._slots.slot(stamp)[: len(bucket)].copy_(bucket)
+        self._slots.hand_over()
 
 
-class Direct:
-    def __init__(self, ends: Ends, backend: str) -> None:
-        self.ends, self.backend = ends, backend
-        self._couriers: list[tuple[Any, Seat]] = []
+class Relays:
+    """Runs in the sending rank, since only the process that made a group may use it."""
 
-    def connect(self, settings: dict[int, list[dict[str, str]]]) -> None:
-        ends, actor, rollout = self.ends, self.ends.actor, self.ends.rollout
-        calls = actor.site.calls
-        for courier, _ in self._couriers:
-            ray.kill(courier)
-        seats = [actor.seats[0], *(rollout.seats[replica] for replica in ends.replicas)]
-        self._couriers = [self._spawn(seat) for seat in seats]
-        (source, seat), *sinks = self._couriers
-        (handle,) = actor.wait([actor.on(0, "share")])
-        ready = [calls.watch(source.map_buffer.remote(handle), seat, "map_buffer")]
-        for sink, seat in sinks:
-            allocated = sink.allocate.remote(ends.slot_size, ends.device, len(seat.bundles))
-            (handles,) = calls.wait([calls.watch(allocated, seat, "allocate")])
-            ready.append(rollout.on(seat.rank, "on_ranks", "map_buffers", handles))
-        calls.wait(ready)
-        if self.backend != "nixl":
-            create_collective_group([courier for courier, _ in self._couriers], self.backend)
+    def __init__(self, source: Any, sinks: list[Any], backend: str) -> None:
+        self._source, self._sinks, self._backend = source, sinks, backend
+        if backend != "nixl":
+            create_collective_group([source, *sinks], backend)
 
-    def send(self, manifest: buckets.Manifest) -> list[Call]:
-        (source, _), *sinks = self._couriers
-        calls, stamp = self.ends.actor.site.calls, manifest["stamp"]
-        bucket = source.read.options(tensor_transport=self.backend).remote(stamp, manifest["size"])
+    def start(self, stamp: int, size: int) -> list[Any]:
+        """Have the source take its next bucket and pass it on. Gives the writes to wait for."""
+        bucket = self._source.read.options(tensor_transport=self._backend).remote(stamp, size)
         # The reference must be an argument of its own: nested in a list, its tensor is lost.
-        writes = [calls.watch(s.write.remote(stamp, bucket), seat, "write") for s, seat in sinks]
-        calls.wait(writes)
-        return []
-
-    def _spawn(self, seat: Seat) -> tuple[Any, Seat]:
-        seat = replace(seat, log=seat.log.with_stem(f"{seat.log.stem}-courier"))
-        return self.ends.actor.site.spawn(Courier, seat, enable_tensor_transport=True), seat
+        return [sink.write.remote(stamp, bucket) for sink in self._sinks]

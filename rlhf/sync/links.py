@@ -1,80 +1,91 @@
-"""The transports, from the driver: how a packed bucket gets within a replica's reach."""
+"""Connects the actor's ranks to the replicas' ranks, by the transport that the plan gives each."""
 
-from dataclasses import dataclass
-from typing import Protocol
+from collections import Counter
+from dataclasses import replace
+from typing import Any
 
-from rlhf.cluster.calls import Call
+import ray
+
 from rlhf.cluster.groups import WorkerGroup
+from rlhf.cluster.host import Seat
+from rlhf.cluster.plan import Plan
+from rlhf.config.schema import Config
 from rlhf.errors import RunError
-from rlhf.sync.buckets import Manifest
+from rlhf.sync.buckets import Bucket
+from rlhf.sync.direct import Relay
 
 
-@dataclass
-class Ends:
-    actor: WorkerGroup
-    rollout: WorkerGroup
-    replicas: list[int]
-    """Those that this link serves."""
-    slot_size: int
-    device: str
-    timeout_s: float
+class Links:
+    def __init__(
+        self, config: Config, plan: Plan, actor: WorkerGroup, rollout: WorkerGroup
+    ) -> None:
+        self._config, self._plan, self._actor, self._rollout = config, plan, actor, rollout
+        self._calls = actor.site.calls
+        self._relays: list[Any] = []
 
-
-class Link(Protocol):
-    def connect(self, settings: dict[int, list[dict[str, str]]]) -> None:
-        """`settings` has the NCCL variables of each replica's ranks. May be called again."""
-
-    def send(self, manifest: Manifest) -> list[Call]:
-        """Start moving a bucket; the replicas are told to receive it next."""
-
-
-class Ipc:
-    """Each replica rank reads the buffer of the actor rank that shares its device."""
-
-    def __init__(self, ends: Ends) -> None:
-        self.ends = ends
-        rank_of = {seat.bundles[0]: seat.rank for seat in ends.actor.seats}
-        self.servers = {
-            replica: [rank_of[bundle] for bundle in ends.rollout.seats[replica].bundles]
-            for replica in ends.replicas
-        }
-
-    def connect(self, settings: dict[int, list[dict[str, str]]]) -> None:
-        actor, rollout = self.ends.actor, self.ends.rollout
-        shares = {
-            r: [actor.on(rank, "share") for rank in ranks] for r, ranks in self.servers.items()
-        }
-        rollout.wait(
-            [rollout.on(r, "on_ranks", "map_buffers", actor.wait(c)) for r, c in shares.items()]
+    def connect(self, buckets: list[Bucket]) -> None:
+        """Agree on the buckets, and open every link. Call it again after replacing a replica."""
+        actor, rollout, dtype = self._actor, self._rollout, self._plan.dtype
+        settings = rollout.wait(rollout.each("on_ranks", "expect", buckets, dtype))
+        rank_on = {seat.bundles[0]: seat.rank for seat in actor.seats}
+        # Over IPC, each rank of a replica reads the buffer of the actor rank on its device.
+        writers = {seat.rank: [rank_on[b] for b in seat.bundles] for seat in self._using("ipc")}
+        readers = Counter(rank for ranks in writers.values() for rank in ranks)
+        readers[0] += bool(self._using("ray"))
+        invitations = actor.wait(
+            [actor.on(rank, "expect", buckets, dtype, readers[rank]) for rank in range(len(actor))]
         )
+        attached = [
+            rollout.on(replica, "on_ranks", "attach", [invitations[rank].pop() for rank in ranks])
+            for replica, ranks in writers.items()
+        ]
+        rollout.wait(attached)
+        if seats := self._using("ray"):
+            self._start_relays(seats, invitations[0].pop(), max(b["size"] for b in buckets))
+        actor.wait(actor.each("admit"))
+        for backend in ("nccl", "gloo"):
+            if seats := self._using(backend):
+                self._form_update_group(seats, backend, settings)
 
-    def send(self, manifest: Manifest) -> list[Call]:
-        return []
+    def _using(self, transport: str) -> list[Seat]:
+        pairs = zip(self._rollout.seats, self._plan.transports, strict=True)
+        return [seat for seat, chosen in pairs if chosen == transport]
 
-
-class Broadcast:
-    """The actor's first rank and every rank of the replicas, in one NCCL or gloo group."""
-
-    def __init__(self, ends: Ends, backend: str) -> None:
-        self.ends, self.backend = ends, backend
-
-    def connect(self, settings: dict[int, list[dict[str, str]]]) -> None:
-        ends, actor, rollout = self.ends, self.ends.actor, self.ends.rollout
-        timeout = 2 * ends.timeout_s  # The driver's report of a stall comes first.
+    def _form_update_group(
+        self, seats: list[Seat], backend: str, settings: list[list[dict[str, str]]]
+    ) -> None:
+        """Its first rank is the actor's. `settings` has each replica rank's NCCL variables."""
+        actor, rollout = self._actor, self._rollout
+        timeout = 2 * self._config.run.stall_s  # The driver's report of a stall comes first.
         ((address, ours),) = actor.wait([actor.on(0, "open_update_group", timeout)])
-        for replica in ends.replicas if self.backend == "nccl" else ():
-            if theirs := [found for found in settings[replica] if found != ours]:
+        for seat in seats if backend == "nccl" else ():
+            if theirs := [found for found in settings[seat.rank] if found != ours]:
                 raise RunError(
-                    f"{rollout.seats[replica]} has {theirs[0]}, but the actor has {ours}. Their "
-                    "NCCL group would hang: set these alike with cluster.env"
+                    f"{seat} has {theirs[0]}, but the actor has {ours}. Their NCCL group would "
+                    "hang: set these alike with cluster.env"
                 )
-        width = len(rollout.seats[0].bundles)
-        size = 1 + width * len(ends.replicas)
-        joins = [actor.on(0, "join_update_group", self.backend, address, 0, size, timeout)]
-        for position, replica in enumerate(ends.replicas):
-            place = self.backend, address, 1 + position * width, size, timeout, ends.slot_size
-            joins.append(rollout.on(replica, "on_ranks", "join_update_group", *place))
+        width = len(seats[0].bundles)
+        size = 1 + width * len(seats)
+        joins = [actor.on(0, "join_update_group", backend, address, 0, size, timeout)]
+        for position, seat in enumerate(seats):
+            place = backend, address, 1 + position * width, size, timeout
+            joins.append(rollout.on(seat.rank, "on_ranks", "join_update_group", *place))
         actor.wait(joins)
 
-    def send(self, manifest: Manifest) -> list[Call]:
-        return [self.ends.actor.on(0, "broadcast", manifest["stamp"], manifest["size"])]
+    def _start_relays(self, seats: list[Seat], invitation: dict[str, Any], slot_size: int) -> None:
+        actor, calls, device = self._actor, self._calls, self._plan.device
+        for relay in self._relays:
+            ray.kill(relay)
+        self._relays = source, *sinks = [self._spawn(seat) for seat in (actor.seats[0], *seats)]
+        calls.wait([calls.watch(source.attach.remote(invitation), actor.seats[0], "attach")])
+        for sink, seat in zip(sinks, seats, strict=True):
+            invited = sink.invite.remote(slot_size, device, len(seat.bundles))
+            (invitations,) = calls.wait([calls.watch(invited, seat, "invite")])
+            calls.wait([self._rollout.on(seat.rank, "on_ranks", "attach", invitations)])
+            calls.wait([calls.watch(sink.admit.remote(), seat, "admit")])
+        backend = self._config.sync.ray_backend or ("nccl" if device == "cuda" else "gloo")
+        actor.wait([actor.on(0, "join_relays", source, sinks, backend)])
+
+    def _spawn(self, seat: Seat) -> Any:
+        seat = replace(seat, log=seat.log.with_stem(f"{seat.log.stem}-relay"))
+        return self._actor.site.spawn(Relay, seat, enable_tensor_transport=True)

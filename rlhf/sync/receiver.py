@@ -10,7 +10,7 @@ from rlhf.cluster import environment
 from rlhf.errors import RunError
 from rlhf.models import DTYPES
 from rlhf.sync import buckets
-from rlhf.sync.shared import finish_work, open_shared
+from rlhf.sync.shared import SlotReader, finish_work
 from rlhf.sync.update_group import UpdateGroup
 
 
@@ -18,32 +18,36 @@ class Receiver:
     def __init__(
         self, model: nn.Module, load: Callable[[list[tuple[str, Tensor]]], Any], rank: int
     ) -> None:
-        """`load` is the engine's own loader, which fuses and shards Hugging Face-named tensors."""
+        """`load` is the engine's own loader, which fuses and shards Hugging Face-named tensors.
+
+        If it gives the names of the parameters that it wrote, each sync must write the same ones.
+        """
         self.model, self.load, self.rank = model, load, rank
         self.device = next(model.parameters()).device
         self.group: UpdateGroup | None = None
-        self._loaded: set[str] = set()
+        self._written: set[str] = set()
 
     def handle(self, method: str, args: list[Any]) -> dict[str, Any]:
         """Errors travel as values: an engine treats an exception in a rank as its own death."""
         try:
             with torch.inference_mode():
                 return {"value": getattr(self, method)(*args)}
-        except (RuntimeError, ValueError, KeyError) as error:
+        except (RuntimeError, ValueError, KeyError, OSError) as error:
             told = isinstance(error, RunError)
             return {"error": str(error) if told else f"{type(error).__name__}: {error}"}
 
-    def expect(self, names: list[str], dtype: str) -> dict[str, str]:
-        self._names, self._dtype = set(names), DTYPES[dtype]
+    def expect(self, plan: list[buckets.Bucket], dtype: str) -> dict[str, str]:
+        self._buckets, self._dtype = plan, DTYPES[dtype]
         return environment.nccl_settings()
 
-    def map_buffers(self, handles: list[dict[str, Any]]) -> None:
-        self._slots = open_shared(handles[self.rank]).view(buckets.SLOTS, -1)
+    def attach(self, invitations: list[dict[str, Any]]) -> None:
+        self._reader = SlotReader(invitations[self.rank])
 
     def join_update_group(
-        self, backend: str, address: list[Any], first: int, size: int, timeout_s: float, slot: int
+        self, backend: str, address: list[Any], first: int, size: int, timeout_s: float
     ) -> None:
-        self._slots = torch.zeros(1, slot, dtype=torch.uint8, device=self.device)
+        largest = max(bucket["size"] for bucket in self._buckets)
+        self._slot = torch.zeros(largest, dtype=torch.uint8, device=self.device)
         self.group = UpdateGroup(
             backend, (address[0], address[1]), first + self.rank, size, timeout_s
         )
@@ -51,34 +55,59 @@ class Receiver:
     def digests(self) -> dict[str, int]:
         return {name: buckets.checksum(p) for name, p in self.model.named_parameters()}
 
-    def peak_gib(self) -> float:
-        return torch.cuda.max_memory_reserved(self.device) / 2**30
-
     def zero(self) -> None:
         for parameter in self.model.parameters():
             parameter.zero_()
 
-    def receive(self, manifest: buckets.Manifest) -> None:
-        stamp, entries = manifest["stamp"], manifest["entries"]
-        buffer = self._slots[stamp % len(self._slots), : manifest["size"]]
-        if self.group is not None:
-            self.group.broadcast(buffer)
-        buffer = buffer.to(self.device)
-        names = [entry[0] for entry in entries]
-        if int(buckets.stamp_of(buffer)) != stamp:
-            raise RunError(f"the transport delivered nothing for the bucket of {_some(names)}")
-        if buckets.checksum(buffer) != manifest["checksum"]:
-            raise RunError(f"the checksum is wrong for the bucket of {_some(names)}")
-        if unknown := set(names) - self._names:
-            raise RunError(f"the model has no tensor named {_some(sorted(unknown))}")
-        self.load([(entry[0], buckets.view(buffer, entry, self._dtype)) for entry in entries])
-        finish_work(self.device)
-        self._loaded.update(names)
+    def receive(self, first_stamp: int, updates: int) -> float:
+        """Take, check and load every bucket of weights that have had this many updates.
 
-    def finish(self) -> None:
-        missing, self._loaded = self._names - self._loaded, set()
-        if missing:
-            raise RunError(f"the sync ended without {_some(sorted(missing))}")
+        After a fault it takes the rest unread, which leaves the trainer free to save.
+        Gives the most GPU memory that this rank has held, in GiB.
+        """
+        reports, fault = [], None
+        for stamp, bucket in enumerate(self._buckets, first_stamp):
+            buffer = self._take(stamp, bucket["size"])
+            try:
+                if not fault:
+                    reports.append(self._load(buffer.to(self.device), bucket, stamp, updates))
+            except Exception as error:
+                fault = error
+        if fault:
+            raise fault
+        # The first sync is proven by digests. Some loaders name only part of what they write.
+        written = set().union(*(report for report in reports if isinstance(report, set)))
+        if unwritten := self._written - written:
+            raise RunError(f"the engine's loader did not write {_some(sorted(unwritten))}")
+        self._written = written
+        return (
+            torch.cuda.max_memory_reserved(self.device) / 2**30 if self.device.type == "cuda" else 0
+        )
+
+    def _take(self, stamp: int, size: int) -> Tensor:
+        if self.group is None:
+            return self._reader.take(stamp, size)
+        self.group.broadcast(self._slot[:size])
+        return self._slot[:size]
+
+    def _load(self, buffer: Tensor, bucket: buckets.Bucket, stamp: int, updates: int) -> Any:
+        header, entries = buckets.Header(*buckets.header_of(buffer).tolist()), bucket["entries"]
+        names = [entry[0] for entry in entries]
+        if header.stamp != stamp:
+            raise RunError(f"the transport delivered nothing for the bucket of {_some(names)}")
+        if header.absent >= 0:
+            name, shape, _ = entries[header.absent]
+            raise RunError(f"the actor sent no {name} of shape {shape}")
+        if header.checksum != buckets.checksum(buckets.body_of(buffer)):
+            raise RunError(f"the checksum is wrong for the bucket of {_some(names)}")
+        if header.updates != updates:
+            raise RunError(
+                f"the actor's weights have had {header.updates} updates, but the run has made "
+                f"{updates}"
+            )
+        report = self.load([(e[0], buckets.view(buffer, e, self._dtype)) for e in entries])
+        finish_work(self.device)
+        return report
 
 
 def _some(names: list[str]) -> str:

@@ -3,61 +3,96 @@
 from collections.abc import Iterator
 from typing import Any
 
+import ray
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from rlhf.cluster import environment, stores
 from rlhf.cluster.host import Seat
+from rlhf.errors import PeerDied
+from rlhf.models import DTYPES
 from rlhf.sync import buckets
-from rlhf.sync.shared import SharedBuffer, finish_work
+from rlhf.sync.direct import Relays
+from rlhf.sync.shared import SharedSlots
 from rlhf.sync.update_group import UpdateGroup
 
 
 class Sender:
-    """A mix-in for the actor's ranks. All of them gather; those with a buffer also pack."""
+    """A mix-in for the actor's ranks. All of them gather; those with readers also pack."""
 
     seat: Seat
     device: torch.device
-    _buffer: SharedBuffer | None = None
+    updates: int
+    _slots: SharedSlots | None = None
+    _update_group: UpdateGroup | None = None
+    _relays: Relays | None = None
 
     def weights(self, names: list[str]) -> Iterator[tuple[str, Tensor]]:
         raise NotImplementedError
 
-    def allocate(self, slot_size: int) -> None:
-        self._buffer = SharedBuffer(buckets.SLOTS * slot_size, self.device)
-        self._slots = self._buffer.tensor.view(buckets.SLOTS, slot_size)
+    def expect(self, plan: list[buckets.Bucket], dtype: str, readers: int) -> list[dict[str, Any]]:
+        """Agree on the buckets. Gives an invitation for each reader on this rank's device."""
+        self._buckets, self._dtype = plan, DTYPES[dtype]
+        if self._slots is None and (readers or self.seat.rank == 0):
+            self._slots = SharedSlots(max(bucket["size"] for bucket in plan), self.device)
+        return self._slots.invite(readers) if self._slots else []
 
-    def share(self) -> dict[str, Any]:
-        if self._buffer is None:
-            raise RuntimeError("this rank serves no replica")
-        return self._buffer.handle()
+    def admit(self) -> None:
+        if self._slots:
+            self._slots.admit()
 
     def open_update_group(self, timeout_s: float) -> tuple[stores.Address, dict[str, str]]:
         self._update_store, address = stores.open_store(self.seat.host, timeout_s)
         return address, environment.nccl_settings()
 
     def join_update_group(self, *args: Any) -> None:
-        self.update_group = UpdateGroup(*args)
+        self._update_group = UpdateGroup(*args)
+
+    def join_relays(self, *args: Any) -> None:
+        self._relays = Relays(*args)
 
     @torch.no_grad()
-    def pack(self, names: list[str], stamp: int) -> buckets.Manifest | None:
-        if self._buffer is None:
-            for _ in self.weights(names):
-                pass
-            return None
-        buffer, end = self._slots[stamp % buckets.SLOTS], buckets.ALIGN
-        entries = []
-        for name, tensor in self.weights(names):
-            entries.append((name, list(tensor.shape), end))
-            buckets.view(buffer, entries[-1], tensor.dtype).copy_(tensor)
-            end += buckets.padded(tensor.nbytes)
-        buckets.stamp_of(buffer).fill_(stamp)
-        size = buckets.padded(end, 8 * buckets.ROW)
-        finish_work(self.device)
-        if self.seat.rank:  # Every copy is checked against the first rank's sum.
-            return None
-        checksum = buckets.checksum(buffer[:size])
-        return {"stamp": stamp, "size": size, "checksum": checksum, "entries": entries}
+    def send(self, first_stamp: int) -> str | None:
+        """Gather and send every bucket. Gives the reason if a link broke.
 
-    def broadcast(self, stamp: int, size: int) -> None:
-        self.update_group.broadcast(self._slots[stamp % buckets.SLOTS, :size])
+        It gathers to the end all the same, which leaves the other ranks free to save.
+        """
+        broken: Exception | None = None
+        for stamp, bucket in enumerate(self._buckets, first_stamp):
+            self._pack(bucket, stamp)
+            try:
+                if self._slots and not broken:
+                    self._deliver(self._slots, stamp, bucket["size"])
+            except (OSError, RuntimeError, ray.exceptions.RayError) as error:
+                broken = error
+        if isinstance(broken, ray.exceptions.RayActorError):
+            raise PeerDied("a relay of sync.transport=ray")
+        return None if broken is None else f"{type(broken).__name__}: {broken}"
+
+    def _pack(self, bucket: buckets.Bucket, stamp: int) -> None:
+        buffer = self._slots.slot(stamp)[: bucket["size"]] if self._slots else None
+        owed = {entry[0]: number for number, entry in enumerate(bucket["entries"])}
+        for name, tensor in self.weights(list(owed)):
+            if buffer is not None and name in owed:
+                place = buckets.view(buffer, bucket["entries"][owed[name]], self._dtype)
+                if place.shape == tensor.shape:
+                    place.copy_(tensor)
+                    del owed[name]
+        checksum = torch.zeros((), dtype=torch.int64, device=self.device)
+        if buffer is not None and self.seat.rank == 0:
+            checksum.fill_(buckets.checksum(buckets.body_of(buffer)))
+        if self.seat.size > 1:  # Every rank's copy is checked against the first rank's sum.
+            dist.broadcast(checksum, 0)
+        if buffer is not None:
+            header = buckets.Header(
+                stamp, self.updates, min(owed.values(), default=-1), int(checksum)
+            )
+            buckets.header_of(buffer).copy_(torch.tensor(header))
+
+    def _deliver(self, slots: SharedSlots, stamp: int, size: int) -> None:
+        writes = self._relays.start(stamp, size) if self._relays else []
+        slots.hand_over()
+        if self._update_group:
+            self._update_group.broadcast(slots.slot(stamp)[:size])
+        ray.get(writes)

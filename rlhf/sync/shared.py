@@ -1,7 +1,8 @@
-"""A buffer that other processes on the node can map: CUDA IPC, or shared memory on a CPU."""
+"""Hands buckets to other processes on the node: through CUDA IPC, or shared memory on a CPU."""
 
 import os
 import pickle
+import socket
 from typing import Any
 
 import torch
@@ -10,31 +11,77 @@ from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
 from rlhf.cluster import allocator, devices
 from rlhf.errors import RunError
+from rlhf.sync.buckets import SLOTS
 
 DEVICE_ARGUMENT = 6
 """Where `rebuild_cuda_tensor` takes its device. SGLang wraps it, which hides the name."""
 
 
-class SharedBuffer:
-    """It lives as long as its process, and is mapped once, so a sync opens no handle."""
+class SharedSlots:
+    """The writer's end. It lives as long as its process, and is mapped once by each reader."""
 
-    def __init__(self, size: int, device: torch.device) -> None:
+    def __init__(self, slot_size: int, device: torch.device) -> None:
+        size = SLOTS * slot_size
         if device.type == "cuda":
             with allocator.shareable():
-                self.tensor = torch.zeros(size, dtype=torch.uint8, device=device)
+                self._tensor = torch.zeros(size, dtype=torch.uint8, device=device)
         else:  # Unlike /dev/shm, this has no size limit in a container and leaves no file.
             self._path = f"/proc/{os.getpid()}/fd/{os.memfd_create('rlhf-sync')}"
-            self.tensor = torch.from_file(self._path, True, size, dtype=torch.uint8)
+            self._tensor = torch.from_file(self._path, True, size, dtype=torch.uint8)
+        self._readers: list[socket.socket] = []
 
-    def handle(self) -> dict[str, Any]:
-        """For one other process."""
-        if not self.tensor.is_cuda:
-            return {"path": self._path, "size": len(self.tensor)}
-        arguments = pickle.dumps(reduce_tensor(self.tensor)[1]).hex()
-        return {"uuid": devices.uuid(self.tensor.device.index), "arguments": arguments}
+    def slot(self, stamp: int) -> Tensor:
+        return self._tensor.view(SLOTS, -1)[stamp % SLOTS]
+
+    def invite(self, readers: int) -> list[dict[str, Any]]:
+        """Drop the present readers, and give what each new one needs for its `SlotReader`."""
+        for reader in self._readers:
+            reader.close()
+        self._readers, self._invited = [], readers
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind("")  # The kernel picks a name, and no file is made.
+        self._listener.listen(readers)
+        address = {"socket": self._listener.getsockname().hex()}
+        return [self._handle() | address for _ in range(readers)]
+
+    def admit(self) -> None:
+        """Call it once the invited readers exist."""
+        with self._listener as listener:
+            self._readers = [listener.accept()[0] for _ in range(self._invited)]
+
+    def hand_over(self) -> None:
+        """Say that a slot is full. Returns when every reader is done with the other slot."""
+        finish_work(self._tensor.device)
+        _meet(self._readers)
+
+    def _handle(self) -> dict[str, Any]:
+        if not self._tensor.is_cuda:
+            return {"path": self._path, "size": len(self._tensor)}
+        arguments = pickle.dumps(reduce_tensor(self._tensor)[1]).hex()
+        return {"uuid": devices.uuid(self._tensor.device.index), "arguments": arguments}
 
 
-def open_shared(handle: dict[str, Any]) -> Tensor:
+class SlotReader:
+    def __init__(self, invitation: dict[str, Any]) -> None:
+        self._slots = _map(invitation).view(SLOTS, -1)
+        self._writer = socket.socket(socket.AF_UNIX)
+        self._writer.connect(bytes.fromhex(invitation["socket"]))
+
+    def take(self, stamp: int, size: int) -> Tensor:
+        """Wait for a bucket, which stays valid until the next is taken."""
+        _meet([self._writer])
+        return self._slots[stamp % SLOTS, :size]
+
+
+def _meet(peers: list[socket.socket]) -> None:
+    """A barrier, which fails at once if a peer has died."""
+    for peer in peers:
+        peer.sendall(b".")
+    if not all(peer.recv(1) for peer in peers):
+        raise ConnectionError("the process at the other end of the shared buffer is gone")
+
+
+def _map(handle: dict[str, Any]) -> Tensor:
     if "path" in handle:
         return torch.from_file(handle["path"], True, handle["size"], dtype=torch.uint8)
     visible = [devices.uuid(index) for index in range(torch.cuda.device_count())]

@@ -1,52 +1,39 @@
-"""Runs a sync from the driver, which sees manifests and never the weights."""
+"""Starts a sync and collects its proofs. The ranks move the buckets among themselves."""
 
-from rlhf.cluster.calls import Call
-from rlhf.cluster.groups import WorkerGroup
+import time
+from collections.abc import Callable
+
 from rlhf.cluster.plan import Plan
 from rlhf.cluster.turns import Turns
 from rlhf.config.schema import Config
 from rlhf.errors import RunError
 from rlhf.models import DTYPES, Shape
 from rlhf.sync import buckets
-from rlhf.sync.direct import Direct
-from rlhf.sync.links import Broadcast, Ends, Ipc, Link
+from rlhf.sync.links import Links
+
+DEATH_NOTICE_S = 10
+"""How long an engine may take to notice that one of its processes is gone."""
 
 
 class Syncer:
     def __init__(
-        self, config: Config, plan: Plan, shape: Shape, actor: WorkerGroup, turns: Turns
+        self, config: Config, plan: Plan, shape: Shape, turns: Turns, updates: Callable[[], int]
     ) -> None:
-        self.actor, self.rollout, self.turns, self.plan = actor, turns.rollout, turns, plan
-        self._names = list(shape.tensors)  # From the model's config, not from what is sent.
-        dtype = DTYPES[plan.dtype]
-        elements = config.sync.bucket_mib * 2**20 / dtype.itemsize
-        self._buckets = buckets.group_names(shape.tensors, elements)
-        slot = max(buckets.size_of([shape.tensors[n] for n in b], dtype) for b in self._buckets)
-        self._stamp = 0
+        """`updates` gives the optimizer steps that the actor's weights should have had."""
+        self.actor, self.rollout = turns.groups["actor"], turns.rollout
+        self.turns, self.plan, self._updates = turns, plan, updates
+        # From the model's config, not from what the actor holds.
+        size = config.sync.bucket_mib * 2**20
+        self._buckets = buckets.lay_out(shape.tensors, DTYPES[plan.dtype], size)
+        self._links = Links(config, plan, self.actor, self.rollout)
+        self._next_stamp = 1
         self.version = 0
-        """That of the last sync."""
+        """The version of the weights that were last synced."""
         self.engine_gib = 0.0
         """The most GPU memory that torch has held in any engine rank."""
-        self._links: list[Link] = []
-        packers = {0}
-        for transport in dict.fromkeys(plan.transports):
-            replicas = [r for r, chosen in enumerate(plan.transports) if chosen == transport]
-            ends = Ends(actor, self.rollout, replicas, slot, plan.device, config.run.stall_s)
-            if transport == "ipc":
-                self._links.append(link := Ipc(ends))
-                packers.update(rank for ranks in link.servers.values() for rank in ranks)
-            elif transport == "ray":
-                usual = "nccl" if plan.device == "cuda" else "gloo"
-                self._links.append(Direct(ends, config.sync.ray_backend or usual))
-            else:
-                self._links.append(Broadcast(ends, transport))
-        actor.wait([actor.on(rank, "allocate", slot) for rank in packers])
 
     def connect(self) -> None:
-        rollout = self.rollout
-        settings = rollout.wait(rollout.each("on_ranks", "expect", self._names, self.plan.dtype))
-        for link in self._links:
-            link.connect(dict(enumerate(settings)))
+        self._links.connect(self._buckets)
 
     def prove(self) -> None:
         """Zero the engines and sync: they must end up as they were when loaded from disk.
@@ -70,18 +57,14 @@ class Syncer:
             self.sync(version)
 
     def _transfer(self, version: int) -> None:
-        actor, rollout = self.actor, self.rollout
-        previous: list[Call] = rollout.each("begin_sync")
-        for names in self._buckets:
-            self._stamp += 1
-            manifest = actor.wait(actor.each("pack", names, self._stamp))[0]
-            rollout.wait(previous)  # This frees the slot that the next bucket is packed into.
-            previous = [call for link in self._links for call in link.send(manifest)]
-            previous += rollout.each("on_ranks", "receive", manifest)
-        rollout.wait(previous)
-        if self.plan.device == "cuda":  # Asked now, while the engines compute nothing.
-            self.engine_gib = max(map(max, rollout.wait(rollout.each("on_ranks", "peak_gib"))))
-        confirmed = rollout.wait(rollout.each("finish_sync", version))
-        for seat, found in zip(rollout.seats, confirmed, strict=True):
-            if found != version:
-                raise RunError(f"{seat} has version {found} after the sync of version {version}")
+        first = self._next_stamp
+        self._next_stamp += len(self._buckets)
+        received = self.rollout.each("sync", version, first, self._updates())
+        sent = self.actor.each("send", first)
+        for seat, broken in zip(self.actor.seats, self.actor.wait(sent), strict=True):
+            if broken:
+                for _ in range(DEATH_NOTICE_S):  # A replica that has died explains it better.
+                    self.rollout.wait(self.rollout.each("check_alive"))
+                    time.sleep(1)
+                raise RunError(f"{seat} could not send its weights: {broken}")
+        self.engine_gib = max(self.rollout.wait(received))

@@ -7,5 +7,8 @@ import torch
 
 
 def for_all_lengths(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Mixed-order reductions hold for a range of lengths, so a short batch would compile again."""
+    """Compile once for inputs of any length.
+
+    Inductor's mixed-order reductions are off, since each holds only for a range of lengths.
+    """
     return torch.compile(function, dynamic=True, options={"triton.mix_order_reduction": False})

@@ -1,5 +1,6 @@
 """The reference, the critic and the actor."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -42,6 +43,8 @@ class Trained(Worker):
     backend: backends.Backend
     fields: tuple[str, ...]
     """The per-token arrays that the loss cannot do without."""
+    updates = 0
+    """Optimizer steps that were applied to its weights."""
 
     def train(self, built: network.Network) -> None:
         self.network, self.backend = built, backends.trainable(built, self.setup)
@@ -72,6 +75,7 @@ class Trained(Worker):
         if not self._has_gradient:  # Adam's momentum moves the weights all the same.
             self.learn(([],), 0.0, True)
         norm = self.backend.step(lr, denominator)
+        self.updates += math.isfinite(norm)
         sums = {name: float(value) * self.leads for name, value in self._sums.items()}
         self._sums.clear()
         self._has_gradient = False
@@ -85,6 +89,7 @@ class Trained(Worker):
         return self._saving.result() if self._saving.done() else None
 
     def load(self, files: list[str], updates: int) -> None:
+        self.updates = updates
         self.backend.set_updates(updates)
         shards.load(files, self._trained_names(), self.backend.set_state, self.device)
 

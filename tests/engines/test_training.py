@@ -51,7 +51,7 @@ def test_two_fsdp_ranks_sync_to_two_engine_ranks(train_on, engine, wordy_model):
         expect=1,
     )
     assert "rollout replica 0" in result.output, result.output
-    assert "the sync ended without model.layers.1.self_attn.k_proj.weight" in result.output
+    assert "the actor sent no model.layers.1.self_attn.k_proj.weight" in result.output
     assert_on_policy(result)
 
     interrupted = 0

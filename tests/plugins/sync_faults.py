@@ -21,8 +21,22 @@ def rename_tensor(worker):
     worker.weights = lambda names: ((n.replace("v_proj", "w_proj"), t) for n, t in whole(names))
 
 
+def reshape_tensor(worker):
+    whole = worker.weights
+    worker.weights = lambda names: ((n, t[:1] if "q_proj" in n else t) for n, t in whole(names))
+
+
 def mend_actor(worker):
     del worker.weights
+
+
+def count_updates(worker, change):
+    worker.updates += change
+
+
+async def skip_in_loader(replica, part):
+    receiver, load = replica.engine._receiver, replica.engine._load
+    receiver.load = lambda tensors: load([t for t in tensors if part not in t[0]])
 
 
 async def tamper(replica, fault):
@@ -55,11 +69,11 @@ def each_fault(run):
                 run.actor.wait(list(run.actor.site.calls.open))
             except RunError:
                 continue
-        run.replicas.wait(run.replicas.call(forget_names))
 
     steps = run.steps()
     one_step(run, next(steps))
-    for name, fault in (("dropped", drop_tensor), ("renamed", rename_tensor)):
+    faults = {"dropped": drop_tensor, "renamed": rename_tensor, "reshaped": reshape_tensor}
+    for name, fault in faults.items():
         run.actor.wait(run.actor.call(fault))
         expect_error(name, run.sync)
         run.actor.wait(run.actor.call(mend_actor))
@@ -67,16 +81,21 @@ def each_fault(run):
         run.replicas.wait([run.replicas.on(1, tamper, fault)])
         expect_error(fault, run.sync)
         run.replicas.wait([run.replicas.on(1, tamper, None)])
-    run.sync()
+    run.actor.wait(run.actor.call(count_updates, -1))
+    expect_error("missed update", run.sync)
+    run.actor.wait(run.actor.call(count_updates, 1))
+    run.replicas.wait([run.replicas.on(1, skip_in_loader, "up_proj")])
+    expect_error("ignored", run.sync)
+    run.replicas.wait([run.replicas.on(1, skip_in_loader, "no tensor's name")])
+    calls, watched = run.actor.site.calls, []
+    watch, calls.watch = calls.watch, lambda *args: watched.append(args[2]) or watch(*args)
+    run._parts.syncer.sync(1)
+    errors["calls"] = sorted(watched), len(run._parts.syncer._buckets)
     expect_error("changed weights", run._parts.syncer.prove)
     run.sync()
     torch.save(errors, f"{run.config.run.dir}/errors.pt")
     one_step(run, next(steps))
     one_step(run, next(steps))  # With no sync in between.
-
-
-async def forget_names(replica):
-    replica.engine._receiver._loaded.clear()
 
 
 async def raise_midway(replica):

@@ -17,14 +17,17 @@ FAULTS = f"{harness.PLUGINS}/sync_faults.py"
 def faulty(cluster, small, tmp_path_factory):
     folder = tmp_path_factory.mktemp("faults")
     settings = f"run.loop={FAULTS}:each_fault", "rollout.replicas=2", "run.steps=3"
-    return harness.train(folder, *small, *settings, expect=1)
+    return harness.train(folder, *small, *settings, "sync.bucket_mib=0.1", expect=1)
 
 
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ("dropped", r"replica \d .*ended without model.layers.1.self_attn.k_proj.weight"),
-        ("renamed", r"replica \d .*no tensor named model.layers.0.self_attn.w_proj"),
+        ("dropped", r"replica \d .*sent no model.layers.1.self_attn.k_proj.weight"),
+        ("renamed", r"replica \d .*sent no model.layers.0.self_attn.v_proj"),
+        ("reshaped", r"replica \d .*sent no model.layers.0.self_attn.q_proj.* \[128, 128\]"),
+        ("missed update", r"replica \d .*have had 0 updates, but the run has made 1"),
+        ("ignored", "replica 1 .*loader did not write model.layers.0.mlp.up_proj"),
         ("flip", "replica 1 .*checksum is wrong"),
         ("nothing", "replica 1 .*delivered nothing"),
         ("changed weights", r"replica \d .*differ from those that it loaded from disk"),
@@ -32,6 +35,11 @@ def faulty(cluster, small, tmp_path_factory):
 )
 def test_a_fault_is_an_error(faulty, fault, message):
     assert re.search(f"rollout {message}", torch.load(faulty.folder / "errors.pt")[fault])
+
+
+def test_the_driver_calls_each_worker_once_however_many_buckets_there_are(faulty):
+    calls, count = torch.load(faulty.folder / "errors.pt")["calls"]
+    assert calls == ["send", "sync", "sync"] and count > 5
 
 
 def test_a_skipped_sync_ends_the_run(faulty):

@@ -109,7 +109,7 @@ class Engine:
         )
         await self._require(self._manager.update_weights_from_tensor(no_tensors))
         results = self._mailbox.collect()
-        await self._set_updating(self._asleep or method in ("zero", "receive"))
+        await self._set_updating(self._asleep or method == "zero")
         return results
 
     async def pause(self) -> None:
@@ -146,7 +146,7 @@ class Engine:
     async def _set_updating(self, wanted: bool) -> None:
         """SGLang runs a loader only inside an update, whose two ends may repack the weights.
 
-        So one update spans all the buckets of a sync, and any time that the weights are gone.
+        So an update stays open for as long as the weights are zeroed or gone.
         """
         manager = self._manager
         if wanted and not self._updating:

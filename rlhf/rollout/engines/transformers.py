@@ -167,9 +167,10 @@ class Engine:
         by_string = self._stop_strings and self._stop_strings.length(ids, len(ids) - 1)
         return ids[-1] in self._stop_tokens or bool(by_string)
 
-    def _load(self, tensors: list[tuple[str, Tensor]]) -> None:
+    def _load(self, tensors: list[tuple[str, Tensor]]) -> set[str]:
         for name, tensor in tensors:
             self._parameters[name].copy_(tensor)
+        return {name for name, _ in tensors}
 
     async def on_ranks(self, method: str, args: list[Any]) -> list[dict[str, Any]]:
         return [await asyncio.to_thread(self._receiver.handle, method, args)]
