@@ -112,7 +112,7 @@ def _has_records(folder: Path) -> bool:
 def _refuse_changes(before: dict[str, Any], now: dict[str, Any], where: str) -> None:
     """A key that an earlier release did not record is not compared."""
     changed = [
-        key if len(both := f"(was {before[key]}, now {now[key]})") > 200 else f"{key} {both}"
+        key if len(both := f"(was {before[key]}, now {now[key]})") > 300 else f"{key} {both}"
         for key in before
         if before[key] != now.get(key, before[key])
     ]

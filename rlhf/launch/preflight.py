@@ -110,7 +110,8 @@ def check(config: Config, models: Models, say: Callable[[str], None]) -> Task:
     text = tokenizer.decode(renderer.encode(first.content))
     for prompt in (first, loaded.unanswered):
         if prompt is not None and config.reward.function is not None:
-            rewards.check(config.reward, prompt, renderer.text(prompt.content))
+            facts = tokenizer.eos_token or "", config.run.steps, bool(config.rollout.episode)
+            rewards.check(config.reward, prompt, renderer.text(prompt.content), *facts)
     preview = f"The first prompt ({first.origin}), with the answer {first.answer!r}:\n{text}"
     identity = _identity(config, models, loaded) | {"data.chat_template": renderer.template}
     algorithm, files = Algorithm(config.algorithm), _files(config, models)
@@ -122,7 +123,7 @@ def check_engine(config: Config, plan: Plan) -> None:
         require(plan.engine, f"rollout.engine={config.rollout.engine}", plan.engine)
     if config.sync.ray_backend == "nixl":
         require("nixl", "sync.ray_backend=nixl", "ray-transport")
-    elif "ray" in plan.transports and plan.device == "cuda" and config.sync.ray_backend != "gloo":
+    elif "ray" in plan.transports and plan.device == "cuda":
         require("cupy", "sync.transport=ray", "ray-transport")
 
 
@@ -185,6 +186,7 @@ def _identity(config: Config, models: Models, loaded: data.Data) -> dict[str, An
         identity[f"{key}.path"] = _fingerprint(models, role) if role in models.sources else None
     identity |= {_commit_key(s.name): s.commit for s in models.snapshots.values()}
     shaping = "prompt_key answer_key system_prompt prompt_template raw chat_template_args shuffle"
+    shaping += " hidden_columns tsv_quoting"
     identity |= {f"data.{name}": getattr(config.data, name) for name in shaping.split()}
     return identity | {
         "model.lora_rank": config.model.lora_rank,
