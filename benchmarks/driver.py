@@ -16,7 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from rlhf.cluster import connect
+from rlhf.runtime import connect
 
 connect.prepare(None)
 

@@ -9,7 +9,6 @@ from typing import Any
 from rlhf.checkpoints.progress import Phase, Progress
 from rlhf.checkpoints.saver import Saver
 from rlhf.checkpoints.store import Checkpoint
-from rlhf.cluster.groups import WorkerGroup
 from rlhf.config.schema import Config, RunConfig
 from rlhf.data import Prompts
 from rlhf.errors import RunError
@@ -17,6 +16,7 @@ from rlhf.reporting import Reporter
 from rlhf.reporting.records import numbers
 from rlhf.rollout import evaluation, summary
 from rlhf.rollout.producer import Producer
+from rlhf.runtime.groups import WorkerGroup
 from rlhf.sync.syncer import Syncer
 from rlhf.training.learner import Learner
 

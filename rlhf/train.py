@@ -3,9 +3,9 @@
 import sys
 import traceback
 
-from rlhf.cluster import connect
 from rlhf.config import compose, manual
 from rlhf.errors import InputError, RunError, Stopped, lack_of_space
+from rlhf.runtime import connect
 
 
 def main(arguments: list[str]) -> int:

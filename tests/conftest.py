@@ -2,7 +2,7 @@
 
 import os
 
-from rlhf.cluster import connect
+from rlhf.runtime import connect
 
 os.environ.pop("RAY_ADDRESS", None)
 os.environ.setdefault("HF_HUB_OFFLINE", "1")

@@ -1,9 +1,9 @@
 """The shapes of Qwen2.5's sizes, and plans for them."""
 
-from rlhf.cluster.nodes import described
-from rlhf.cluster.plan import make_plan
 from rlhf.config.compose import compose
 from rlhf.models import Shape
+from rlhf.planning.nodes import described
+from rlhf.planning.plan import make_plan
 
 
 def shape(billions, layers, hidden, intermediate, heads, kv_heads):

@@ -10,12 +10,12 @@ import yaml
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from rlhf.cluster import environment
 from rlhf.config import compose as composing
 from rlhf.config import keys, manual
 from rlhf.config.compose import compose
 from rlhf.config.schema import Config
 from rlhf.errors import InputError
+from rlhf.runtime import environment
 from rlhf.train import main
 
 ROOT = Path(__file__).parents[1]

@@ -8,9 +8,9 @@ from typing import Any
 import ray
 
 from rlhf.checkpoints.store import Store
-from rlhf.cluster.calls import Call, WorkerError
-from rlhf.cluster.groups import WorkerGroup
 from rlhf.errors import RunError
+from rlhf.runtime.calls import Call, WorkerError
+from rlhf.runtime.groups import WorkerGroup
 
 GRACE_S = 60
 """How long a failed run waits for its last save. A rank may be stuck in a collective."""

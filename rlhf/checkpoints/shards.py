@@ -15,8 +15,8 @@ from safetensors import safe_open
 from torch import Tensor
 
 from rlhf.checkpoints import tensor_files
-from rlhf.cluster.host import Seat
 from rlhf.errors import RunError
+from rlhf.runtime.host import Seat
 
 _WRITER = ThreadPoolExecutor(1)
 

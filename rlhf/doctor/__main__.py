@@ -13,9 +13,9 @@ Exit status: 0 if healthy, 1 with faults, 2 for bad arguments."""
 
 import sys
 
-from rlhf.cluster import connect
 from rlhf.config.compose import compose
 from rlhf.errors import InputError
+from rlhf.runtime import connect
 
 
 def main(arguments: list[str]) -> int:

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from rlhf.cluster.calls import log_tail
-from rlhf.cluster.groups import WorkerGroup
 from rlhf.doctor.findings import Finding
 from rlhf.doctor.software import some, split, spread
 from rlhf.errors import RunError
+from rlhf.runtime.calls import log_tail
+from rlhf.runtime.groups import WorkerGroup
 
 BUFFERS = 4
 BUFFER_BYTES = {"nccl": 2**27, "gloo": 2**24}

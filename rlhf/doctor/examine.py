@@ -6,17 +6,17 @@ import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from rlhf.cluster import environment, survey
-from rlhf.cluster.calls import Calls
-from rlhf.cluster.groups import Site, WorkerGroup
-from rlhf.cluster.layout import Layout
-from rlhf.cluster.nodes import Node
-from rlhf.cluster.reservation import Reservation
 from rlhf.config.schema import Config
 from rlhf.doctor import broadcast, gpus, software, storage
 from rlhf.doctor.findings import Finding
 from rlhf.errors import InputError, RunError
+from rlhf.planning.layout import Layout
+from rlhf.planning.nodes import Node
 from rlhf.reporting.text import printable
+from rlhf.runtime import environment, survey
+from rlhf.runtime.calls import Calls
+from rlhf.runtime.groups import Site, WorkerGroup
+from rlhf.runtime.reservation import Reservation
 
 START_S = 120
 """The limit for a worker's start. Importing torch from a cold network disk is slow."""

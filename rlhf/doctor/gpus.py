@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import ray
 
-from rlhf.cluster.groups import WorkerGroup
-from rlhf.cluster.layout import Layout
-from rlhf.cluster.nodes import GIB, Node
 from rlhf.doctor.findings import Finding
 from rlhf.doctor.software import label, some
 from rlhf.errors import RunError
+from rlhf.planning.layout import Layout
+from rlhf.planning.nodes import GIB, Node
+from rlhf.runtime.groups import WorkerGroup
 
 PEER_REMEDY = (
     "Set cluster.env.NCCL_P2P_DISABLE=1. To get the speed back, turn PCIe ACS off or put the "

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.cuda import nccl
 
-from rlhf.cluster import environment, stores
-from rlhf.cluster.host import Seat
-from rlhf.cluster.nodes import GIB
+from rlhf.planning.nodes import GIB
+from rlhf.runtime import environment, stores
+from rlhf.runtime.host import Seat
 from rlhf.sync.buckets import checksum
 from rlhf.sync.shared import finish_work
 from rlhf.sync.update_group import UpdateGroup

@@ -9,10 +9,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from rlhf.cluster import environment
-from rlhf.cluster.nodes import Node
-from rlhf.cluster.survey import on_nodes
 from rlhf.doctor.findings import Finding
+from rlhf.planning.nodes import Node
+from rlhf.runtime import environment
+from rlhf.runtime.survey import on_nodes
 
 PACKAGES = ("rlhf", "ray", "torch", "transformers", "deepspeed", "vllm", "sglang")
 DRIVER = "NVIDIA driver"

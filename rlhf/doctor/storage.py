@@ -7,11 +7,11 @@ import tempfile
 from collections.abc import Generator
 from pathlib import Path
 
-from rlhf.cluster import survey
-from rlhf.cluster.nodes import GIB, Node
 from rlhf.config.schema import RunConfig
 from rlhf.doctor.findings import Finding
 from rlhf.doctor.software import label, some
+from rlhf.planning.nodes import GIB, Node
+from rlhf.runtime import survey
 
 Check = Generator[Finding, None, Path | None]
 """Ends with a shared scratch folder, which lasts until the clean-up, if there is one."""

@@ -8,21 +8,22 @@ from dataclasses import asdict
 from pathlib import Path
 
 from rlhf.checkpoints.store import Checkpoint
-from rlhf.cluster import connect, environment, nodes, plan_view, survey
-from rlhf.cluster.calls import WorkerError
-from rlhf.cluster.plan import Plan, make_plan
-from rlhf.cluster.reservation import Reservation
 from rlhf.config.modes import only_evaluates
 from rlhf.config.schema import Config
 from rlhf.errors import InputError, RunError, Stopped
 from rlhf.launch import ending, preflight, start, starts
 from rlhf.launch import folder as folders
 from rlhf.launch.signals import StopSignal
+from rlhf.planning import nodes, plan_view
+from rlhf.planning.plan import Plan, make_plan
 from rlhf.reporting import Reporter
 from rlhf.reporting.records import write_whole
 from rlhf.reporting.text import printable
 from rlhf.rollout import evaluation
 from rlhf.run import Run
+from rlhf.runtime import connect, environment, survey
+from rlhf.runtime.calls import WorkerError
+from rlhf.runtime.reservation import Reservation
 from rlhf.steps import Steps
 
 

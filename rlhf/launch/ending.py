@@ -3,8 +3,8 @@
 import contextlib
 from pathlib import Path
 
-from rlhf.cluster.calls import WorkerError
 from rlhf.errors import RunError, Stopped, lack_of_space
+from rlhf.runtime.calls import WorkerError
 from rlhf.steps import Parts, Steps
 
 

@@ -12,13 +12,13 @@ from typing import Any
 
 from rlhf.checkpoints.shards import is_local
 from rlhf.checkpoints.store import Checkpoint, Store
-from rlhf.cluster import environment, survey
-from rlhf.cluster.plan import Plan
 from rlhf.config.modes import only_evaluates
 from rlhf.config.schema import Config
 from rlhf.errors import InputError
 from rlhf.launch import starts
+from rlhf.planning.plan import Plan
 from rlhf.reporting.records import write_whole
+from rlhf.runtime import environment, survey
 
 IDENTITY = "identity.json"
 OUTPUTS = ("config.yaml", "plan.json", "metrics.jsonl", "samples", "starts", "model", "report.html")

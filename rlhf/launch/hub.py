@@ -7,9 +7,9 @@ from pathlib import Path
 
 import ray
 
-from rlhf.cluster.environment import Environment
-from rlhf.cluster.reservation import Reservation
 from rlhf.errors import InputError, RunError
+from rlhf.runtime.environment import Environment
+from rlhf.runtime.reservation import Reservation
 
 DESCRIPTION = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
 """The config, the tokenizer and any remote code."""

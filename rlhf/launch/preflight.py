@@ -13,12 +13,12 @@ import ray
 
 from rlhf import data, rewards
 from rlhf.algorithms.algorithm import Algorithm
-from rlhf.cluster.plan import Plan
 from rlhf.config.modes import only_evaluates
 from rlhf.config.schema import Config
 from rlhf.errors import InputError
 from rlhf.launch import hub
 from rlhf.models import Shape, Source
+from rlhf.planning.plan import Plan
 from rlhf.plugins import load_function, require
 from rlhf.reporting import check_loggers
 from rlhf.rollout import tools

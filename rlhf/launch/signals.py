@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from rlhf.checkpoints.store import Store
-from rlhf.cluster import connect
 from rlhf.errors import Aborted, Stopped
+from rlhf.runtime import connect
 
 REPEAT_S = 1
 """The same signal again within this time is one request: `timeout` sends its signal twice."""

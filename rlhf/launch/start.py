@@ -9,20 +9,20 @@ from pathlib import Path
 from rlhf.checkpoints.progress import Progress
 from rlhf.checkpoints.saver import Saver
 from rlhf.checkpoints.store import Store
-from rlhf.cluster import environment
-from rlhf.cluster.calls import Call, Calls, WorkerError
-from rlhf.cluster.groups import Site, WorkerGroup, stacks
-from rlhf.cluster.plan import Plan
-from rlhf.cluster.reservation import Reservation
-from rlhf.cluster.turns import Turns
 from rlhf.config.schema import Config
 from rlhf.launch import hub
 from rlhf.launch.preflight import Task
 from rlhf.launch.signals import StopSignal
 from rlhf.models import Source
+from rlhf.planning.plan import Plan
 from rlhf.reporting import Reporter
 from rlhf.rollout.pool import Pool
 from rlhf.rollout.producer import Producer
+from rlhf.runtime import environment
+from rlhf.runtime.calls import Call, Calls, WorkerError
+from rlhf.runtime.groups import Site, WorkerGroup, stacks
+from rlhf.runtime.reservation import Reservation
+from rlhf.runtime.turns import Turns
 from rlhf.steps import Parts
 from rlhf.sync.syncer import Syncer
 from rlhf.training.learner import Feeder, Learner

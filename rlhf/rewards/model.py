@@ -4,10 +4,10 @@ import math
 
 import torch
 
-from rlhf.cluster.host import Seat
-from rlhf.cluster.plan import Plan
 from rlhf.config.schema import Config
 from rlhf.models import Source
+from rlhf.planning.plan import Plan
+from rlhf.runtime.host import Seat
 from rlhf.samples import Messages
 
 

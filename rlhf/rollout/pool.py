@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from rlhf.cluster.calls import Call, WorkerError
-from rlhf.cluster.groups import WorkerGroup
 from rlhf.rollout.replica import Order
+from rlhf.runtime.calls import Call, WorkerError
+from rlhf.runtime.groups import WorkerGroup
 from rlhf.samples import Batch
 
 

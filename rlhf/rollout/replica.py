@@ -4,12 +4,11 @@ import asyncio
 from dataclasses import dataclass
 from typing import Any
 
-from rlhf.cluster.host import Seat
-from rlhf.cluster.plan import Plan
 from rlhf.config.schema import Config, RolloutConfig
 from rlhf.data import Renderer
 from rlhf.errors import RunError
 from rlhf.models import Source
+from rlhf.planning.plan import Plan
 from rlhf.plugins import load_function
 from rlhf.rewards import Score
 from rlhf.rollout import episodes
@@ -17,6 +16,7 @@ from rlhf.rollout.engines import EngineSetup, Sampling, start_engine
 from rlhf.rollout.scoring import Scorer
 from rlhf.rollout.texts import Decoder
 from rlhf.rollout.tools import ToolEpisode
+from rlhf.runtime.host import Seat
 from rlhf.samples import Batch, Payload, Prompt, Reply, Sample, SampleId, Trajectory
 
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import ray
 
-from rlhf.cluster.host import Seat
 from rlhf.config.schema import Config
 from rlhf.errors import PeerDied
 from rlhf.rewards import Attempt, RewardPool, Score, results
 from rlhf.rewards.signatures import TrainerState
 from rlhf.rewards.totals import Part
+from rlhf.runtime.host import Seat
 from rlhf.samples import Prompt, Trajectory
 
 

@@ -11,7 +11,7 @@ import torch
 from ray.experimental.collective import create_collective_group
 from torch import Tensor
 
-from rlhf.cluster.host import Host
+from rlhf.runtime.host import Host
 from rlhf.sync.shared import SharedSlots, SlotReader, finish_work
 
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import ray
 
-from rlhf.cluster.groups import WorkerGroup
-from rlhf.cluster.host import Seat
-from rlhf.cluster.plan import Plan
 from rlhf.config.schema import Config
 from rlhf.errors import RunError
+from rlhf.planning.plan import Plan
+from rlhf.runtime.groups import WorkerGroup
+from rlhf.runtime.host import Seat
 from rlhf.sync.buckets import Bucket
 from rlhf.sync.direct import Relay
 

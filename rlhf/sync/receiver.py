@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlhf.cluster import environment
 from rlhf.errors import RunError
 from rlhf.models import DTYPES
+from rlhf.runtime import environment
 from rlhf.sync import buckets
 from rlhf.sync.shared import SlotReader, finish_work
 from rlhf.sync.update_group import UpdateGroup

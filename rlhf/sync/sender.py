@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rlhf.cluster import environment, stores
-from rlhf.cluster.host import Seat
 from rlhf.errors import PeerDied
 from rlhf.models import DTYPES
+from rlhf.runtime import environment, stores
+from rlhf.runtime.host import Seat
 from rlhf.sync import buckets
 from rlhf.sync.direct import Relays
 from rlhf.sync.shared import SharedSlots

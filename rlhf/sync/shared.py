@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
-from rlhf.cluster import allocator, devices
 from rlhf.errors import RunError
+from rlhf.runtime import allocator, devices
 from rlhf.sync.buckets import SLOTS
 
 DEVICE_ARGUMENT = 6

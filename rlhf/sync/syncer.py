@@ -3,11 +3,11 @@
 import time
 from collections.abc import Callable
 
-from rlhf.cluster.plan import Plan
-from rlhf.cluster.turns import Turns
 from rlhf.config.schema import Config
 from rlhf.errors import RunError
 from rlhf.models import DTYPES, Shape
+from rlhf.planning.plan import Plan
+from rlhf.runtime.turns import Turns
 from rlhf.sync import buckets
 from rlhf.sync.links import Links
 

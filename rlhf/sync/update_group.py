@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from rlhf.cluster import stores
+from rlhf.runtime import stores
 from rlhf.sync.shared import finish_work
 
 

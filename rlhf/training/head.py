@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from rlhf.cluster.footprint import HEAD_CHUNK
+from rlhf.planning.footprint import HEAD_CHUNK
 from rlhf.training.compiling import for_all_lengths
 
 

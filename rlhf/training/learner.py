@@ -10,10 +10,10 @@ from rlhf.algorithms import kl, losses
 from rlhf.algorithms.algorithm import Algorithm
 from rlhf.algorithms.schedule import lr_factor
 from rlhf.checkpoints.progress import Progress
-from rlhf.cluster.calls import Call
-from rlhf.cluster.groups import WorkerGroup
 from rlhf.config.schema import Config
 from rlhf.errors import RunError
+from rlhf.runtime.calls import Call
+from rlhf.runtime.groups import WorkerGroup
 from rlhf.samples import Batch, by_group
 from rlhf.training import packing
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from rlhf.algorithms import objective
 from rlhf.algorithms.algorithm import Algorithm
 from rlhf.checkpoints import export, shards
-from rlhf.cluster.footprint import shards_reference
 from rlhf.payloads import fetch
+from rlhf.planning.footprint import shards_reference
 from rlhf.samples import Batch, Payload, SampleId
 from rlhf.sync.sender import Sender
 from rlhf.training import backends, lora, network

@@ -8,13 +8,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rlhf.cluster import allocator, stores
-from rlhf.cluster.host import Seat
-from rlhf.cluster.nodes import GIB
-from rlhf.cluster.plan import Plan
 from rlhf.config.schema import Config
 from rlhf.models import DTYPES, Source
 from rlhf.payloads import fetch
+from rlhf.planning.nodes import GIB
+from rlhf.planning.plan import Plan
+from rlhf.runtime import allocator, stores
+from rlhf.runtime.host import Seat
 from rlhf.samples import Batch, Payload, SampleId
 from rlhf.training import inputs, self_check
 from rlhf.training.backends import Frozen, Setup

@@ -4,9 +4,9 @@ import re
 
 import pytest
 
-from rlhf.cluster.nodes import GIB, Node
 from rlhf.doctor import broadcast, gpus, software, storage
 from rlhf.doctor.__main__ import main
+from rlhf.planning.nodes import GIB, Node
 
 
 def faults(findings):

@@ -4,10 +4,10 @@ import pkgutil
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from rlhf.cluster import footprint
-from rlhf.cluster.plan import Plan
 from rlhf.config.schema import Config
 from rlhf.models import Source
+from rlhf.planning import footprint
+from rlhf.planning.plan import Plan
 from rlhf.rollout.stop_strings import StopStrings
 from rlhf.samples import Reply
 

@@ -9,8 +9,8 @@ from vllm import AsyncEngineArgs, SamplingParams
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from rlhf.cluster.footprint import PREFILL_TOKENS
-from rlhf.cluster.nodes import GIB
+from rlhf.planning.footprint import PREFILL_TOKENS
+from rlhf.planning.nodes import GIB
 from rlhf.rollout.engines import STREAM_TOKENS, EngineSetup, Sampling
 from rlhf.samples import Reply
 from rlhf.sync.receiver import Receiver

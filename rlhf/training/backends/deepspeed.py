@@ -10,7 +10,7 @@ import torch.distributed as dist
 from omegaconf import OmegaConf
 from torch import Tensor
 
-from rlhf.cluster.footprint import REDUCE_BUCKET
+from rlhf.planning.footprint import REDUCE_BUCKET
 from rlhf.training.backends import STATE, Setup, adamw, moments, set_steps, start_adam
 from rlhf.training.backends.gradient_sum import GradientSum
 from rlhf.training.network import Network

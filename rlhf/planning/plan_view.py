@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from rlhf.cluster.devices import Device
-from rlhf.cluster.nodes import GIB
-from rlhf.cluster.plan import Plan
+from rlhf.planning.nodes import GIB, Device
+from rlhf.planning.plan import Plan
 
 PROOFS = (
     "bucket checksums, every tensor loaded, update count, emptied prefix cache, start-up digests"

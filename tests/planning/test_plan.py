@@ -9,12 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from planned import HUGE, MEDIUM, SEVEN, SMALL, plan
 
-from rlhf.cluster import plan_view
-from rlhf.cluster.nodes import GIB, Node, described
-from rlhf.cluster.plan import make_plan
 from rlhf.config.compose import compose
 from rlhf.config.schema import Config
 from rlhf.errors import InputError
+from rlhf.planning import plan_view
+from rlhf.planning.nodes import GIB, Node, described
+from rlhf.planning.plan import make_plan
 
 
 def test_one_gpu_overlaps_and_syncs_by_ipc():

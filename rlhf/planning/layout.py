@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from rlhf.cluster.nodes import Node, ShortOfResources
 from rlhf.config.schema import Config
 from rlhf.errors import InputError
+from rlhf.planning.nodes import Node, ShortOfResources
 
 
 @dataclass(frozen=True)

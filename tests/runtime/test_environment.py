@@ -7,8 +7,8 @@ import os
 import pytest
 from ray.autoscaler.sdk import request_resources
 
-from rlhf.cluster import allocator, environment, survey
-from rlhf.cluster.nodes import ShortOfResources
+from rlhf.planning.nodes import ShortOfResources
+from rlhf.runtime import allocator, environment, survey
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,10 @@
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from rlhf.cluster import devices
-from rlhf.cluster.devices import Device
-from rlhf.cluster.layout import Layout
 from rlhf.errors import InputError, RunError
+from rlhf.planning.layout import Layout
+from rlhf.planning.nodes import Device
+from rlhf.runtime import devices
 
 RESERVE_S = 15
 """The plan saw these resources free, so a longer wait means that another job took them."""

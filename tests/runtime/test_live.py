@@ -14,7 +14,7 @@ import nodes
 import pytest
 import yaml
 
-from rlhf.cluster import stores
+from rlhf.runtime import stores
 
 slow = pytest.mark.slow
 UUIDS = [f"GPU-{letter * 8}-0000-0000-0000-000000000000" for letter in "dbac"]

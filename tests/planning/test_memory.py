@@ -8,10 +8,10 @@ import tiny
 import torch
 from planned import FOURTEEN, HUGE, LARGE, MEDIUM, SEVEN, plan
 
-from rlhf.cluster import footprint, plan_view
-from rlhf.cluster.nodes import GIB
 from rlhf.errors import InputError
 from rlhf.models import Source
+from rlhf.planning import footprint, plan_view
+from rlhf.planning.nodes import GIB
 from rlhf.training import inputs, lora
 from rlhf.training.network import Policy
 

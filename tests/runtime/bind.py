@@ -11,13 +11,13 @@ from pathlib import Path
 
 import ray
 
-from rlhf.cluster import connect, environment, survey
-from rlhf.cluster.calls import Calls
-from rlhf.cluster.groups import Site, WorkerGroup
-from rlhf.cluster.plan import make_plan
-from rlhf.cluster.reservation import Reservation
 from rlhf.config.compose import compose
 from rlhf.models import Shape
+from rlhf.planning.plan import make_plan
+from rlhf.runtime import connect, environment, survey
+from rlhf.runtime.calls import Calls
+from rlhf.runtime.groups import Site, WorkerGroup
+from rlhf.runtime.reservation import Reservation
 
 SHAPE = Shape({}, 10**6, 2, 128, 256, 4, 2, 32, 320, 2048)
 

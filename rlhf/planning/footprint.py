@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from rlhf.cluster.nodes import GIB
 from rlhf.config.schema import Config
 from rlhf.models import Shape
+from rlhf.planning.nodes import GIB
 
 CUDA_CONTEXT = 0.7 * GIB
 """With its libraries' work spaces."""

@@ -8,13 +8,13 @@ from typing import Any
 
 import ray
 
-from rlhf.cluster import devices
-from rlhf.cluster.calls import Call, Calls, log_tail
-from rlhf.cluster.connect import unblock_sigterm
-from rlhf.cluster.environment import Environment
-from rlhf.cluster.host import AsyncHost, Host, Seat, dump_stacks
-from rlhf.cluster.reservation import Reservation
-from rlhf.cluster.survey import on_nodes, working_dir
+from rlhf.runtime import devices
+from rlhf.runtime.calls import Call, Calls, log_tail
+from rlhf.runtime.connect import unblock_sigterm
+from rlhf.runtime.environment import Environment
+from rlhf.runtime.host import AsyncHost, Host, Seat, dump_stacks
+from rlhf.runtime.reservation import Reservation
+from rlhf.runtime.survey import on_nodes, working_dir
 
 Method = str | Callable[..., Any]
 

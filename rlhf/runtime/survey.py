@@ -10,9 +10,9 @@ import ray
 from ray._private import state  # Ray has no public call for the free resources of each node.
 from ray.autoscaler.sdk import request_resources
 
-from rlhf.cluster import devices
-from rlhf.cluster.nodes import Node, ShortOfResources
 from rlhf.errors import RunError
+from rlhf.planning.nodes import Node, ShortOfResources
+from rlhf.runtime import devices
 
 T = TypeVar("T")
 RELEASE_S = 8

@@ -4,9 +4,9 @@ import bisect
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from rlhf.cluster.footprint import HOST_PROCESS, Footprint, cache_per_token
-from rlhf.cluster.layout import Layout
-from rlhf.cluster.nodes import GIB, Node
+from rlhf.planning.footprint import HOST_PROCESS, Footprint, cache_per_token
+from rlhf.planning.layout import Layout
+from rlhf.planning.nodes import GIB, Node
 
 USABLE = 0.95
 """The share of a GPU that a plan fills."""

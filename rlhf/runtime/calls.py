@@ -12,8 +12,8 @@ from typing import Any
 
 import ray
 
-from rlhf.cluster.host import Seat
 from rlhf.errors import EngineDied, InputError, PeerDied, RunError
+from rlhf.runtime.host import Seat
 
 Span = tuple[str, str, float, float]
 """Role, name, start and end."""
@@ -68,7 +68,7 @@ class WorkerError(RunError):
 
 def _below_host(trace: str) -> str:
     """A worker's traceback without Ray's own heading and frames."""
-    return re.sub(r'(?s)^.*rlhf/cluster/host\.py".*?(?=\n  File |\n\S)', "it raised:", trace)
+    return re.sub(r'(?s)^.*rlhf/runtime/host\.py".*?(?=\n  File |\n\S)', "it raised:", trace)
 
 
 def log_tail(seat: Seat, count: int) -> str:

@@ -13,9 +13,9 @@ from typing import Any
 
 import psutil
 
-from rlhf.cluster import allocator
-from rlhf.cluster.environment import Environment
 from rlhf.errors import EngineDied
+from rlhf.runtime import allocator
+from rlhf.runtime.environment import Environment
 
 
 @dataclass(frozen=True)

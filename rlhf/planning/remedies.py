@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from rlhf.cluster.memory import CACHE_ARGUMENTS
-from rlhf.cluster.nodes import Node
 from rlhf.config import checks
 from rlhf.config.schema import Config
 from rlhf.errors import InputError
+from rlhf.planning.memory import CACHE_ARGUMENTS
+from rlhf.planning.nodes import Node
 
 Overrides = dict[str, Any]
 Missing = Callable[[Config, list[Node]], float]

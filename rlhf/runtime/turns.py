@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from rlhf.cluster.groups import Site, WorkerGroup
-from rlhf.cluster.plan import Plan
+from rlhf.planning.plan import Plan
+from rlhf.runtime.groups import Site, WorkerGroup
 
 STUCK_S = 10
 """The wait for a trainer whose call has already stalled, or needs a replica that is gone."""

@@ -14,8 +14,8 @@ from pathlib import Path
 
 import psutil
 
-from rlhf.cluster.environment import QUIET
 from rlhf.errors import InputError
+from rlhf.runtime.environment import QUIET
 
 
 def prepare(address: str | None) -> None:

@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass, replace
 
-from rlhf.cluster import memory as memory_model
-from rlhf.cluster import remedies
-from rlhf.cluster.footprint import Footprint
-from rlhf.cluster.layout import Layout, lay_out
-from rlhf.cluster.memory import Memory
-from rlhf.cluster.nodes import Node, ShortOfResources
 from rlhf.config.modes import only_evaluates
 from rlhf.config.schema import ActorConfig, Config, PlacementConfig
 from rlhf.errors import InputError
 from rlhf.models import DTYPES, Shape
+from rlhf.planning import memory as memory_model
+from rlhf.planning import remedies
+from rlhf.planning.footprint import Footprint
+from rlhf.planning.layout import Layout, lay_out
+from rlhf.planning.memory import Memory
+from rlhf.planning.nodes import Node, ShortOfResources
 
 
 @dataclass(frozen=True)

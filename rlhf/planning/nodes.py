@@ -24,6 +24,27 @@ class Node:
     host_bytes: int | None = None
 
 
+@dataclass(frozen=True)
+class Device:
+    """What a bundle turned out to hold."""
+
+    id: str | None = None
+    """Its entry in the node's own mask: an index or a UUID. None for a CPU slot."""
+    uuid: str | None = None
+    host: str = ""
+    """With the UUID, what NCCL tells two devices apart by."""
+
+    @property
+    def name(self) -> str:
+        if self.id is None:
+            return "cpu"
+        return f"gpu {self.id}" + (f" ({self.uuid[:8]})" if self.uuid else "")
+
+    @property
+    def order(self) -> tuple[int, str]:
+        return len(self.id or ""), self.id or ""
+
+
 class ShortOfResources(InputError):
     """A layout that more free CPUs or GPUs would make possible."""
 

@@ -1,1 +1,0 @@
-"""Plan, reserve, bind; and the worker groups that run on the bundles."""
