@@ -33,10 +33,10 @@ GROUP, PROMPT, REPLY, STEPS = 16, 1000, 7000, 4
 
 
 class Replica(replica.Replica):
-    async def _group(self, order):
+    async def _group(self, request):
         headers = [
-            Sample(order.group, i, PROMPT, REPLY, REPLY, i % 2, "stop", self.version)
-            for i in range(order.samples)
+            Sample(request.group, i, PROMPT, REPLY, REPLY, i % 2, "stop", self.version)
+            for i in range(request.samples)
         ]
         return headers, {sample.id: self._payload() for sample in headers}
 

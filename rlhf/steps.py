@@ -39,7 +39,7 @@ class Steps:
     def __init__(self, config: Config, parts: Parts, facts: dict[str, Any]) -> None:
         """`facts` go into every checkpoint's state."""
         self._config, self._parts, self._facts = config, parts, facts
-        self._progress, self._calls = parts.progress, parts.groups["actor"].site.calls
+        self._progress, self._calls = parts.progress, parts.groups["actor"].cluster.calls
         self._metrics: dict[str, float] = {}
         self._began = time.perf_counter()
         self._progress.finish(self._state(0))
@@ -106,15 +106,15 @@ class Steps:
         parts, step = self._parts, self._progress.step
         habitual = step > 0 or self._config.run.loop == RunConfig().loop
         once = habitual and parts.learner.version == step + 1
-        spent = parts.producer.harvest.complete and not parts.learner.has_samples
+        spent = parts.producer.generated.complete and not parts.learner.has_samples
         if self._progress.phase is Phase.UPDATED and not self._progress.whole and once and spent:
             with self._recording():
                 pass
 
     def _end(self) -> None:
-        parts, settings, harvest = self._parts, self._config.run, self._parts.producer.harvest
+        parts, settings, generated = self._parts, self._config.run, self._parts.producer.generated
         self._refuse_half_update()
-        if harvest.skipped and not harvest.kept and not any(harvest.filtered):
+        if generated.skipped and not generated.kept and not any(generated.filtered):
             raise RunError(
                 f"No group of step {self._progress.step + 1} could be scored, so there is nothing "
                 "to learn from. Set reward.on_error=stop to see the reward's error"
@@ -133,15 +133,15 @@ class Steps:
     @contextlib.contextmanager
     def _recording(self) -> Iterator[None]:
         """Count the step as finished, and write its record even if the block fails."""
-        parts, progress, harvest = self._parts, self._progress, self._parts.producer.harvest
-        self._metrics = summary.metrics(harvest, progress.finished["version"]) | self._metrics
+        parts, progress, generated = self._parts, self._progress, self._parts.producer.generated
+        self._metrics = summary.metrics(generated, progress.finished["version"]) | self._metrics
         self.log({"tokens/total": parts.learner.tokens})
         self.log({"time/step": time.perf_counter() - self._began})
         progress.finish(self._state(progress.step + 1))
         rows = []
         try:
-            kept = sorted(harvest.kept, key=lambda sample: sample.id)
-            rows = summary.rows(kept[: self._config.run.saved_samples], harvest.prompts)
+            kept = sorted(generated.kept, key=lambda sample: sample.id)
+            rows = summary.rows(kept[: self._config.run.saved_samples], generated.prompts)
             yield
         finally:
             metrics, self._metrics = self._metrics, {}
@@ -159,7 +159,9 @@ class Steps:
     def _memory(self) -> dict[str, float]:
         if self._parts.syncer.plan.device != "cuda":
             return {}
-        groups = {role: feeder.group for role, feeder in self._parts.learner.feeders.items()}
+        groups = {
+            role: dispatcher.group for role, dispatcher in self._parts.learner.dispatchers.items()
+        }
         with self._calls.uninterrupted():
             peaks = {role: group.each("peak_gib") for role, group in groups.items()}
             found = {f"memory/{role}_gib": max(self._calls.wait(c)) for role, c in peaks.items()}

@@ -40,7 +40,7 @@ class Saver:
         except OSError as error:
             raise self._failure(step, error) from error
         for group in self._groups:
-            with group.site.calls.uninterrupted():
+            with group.cluster.calls.uninterrupted():
                 group.wait(group.call("save", folder))
         self._pending = self._publisher.submit(self._publish, step, state)
 
@@ -88,11 +88,11 @@ class Saver:
             if time.monotonic() > deadline:
                 break
         if time.monotonic() > deadline:
-            raise TimeoutError(f"{group.seats[rank]} took more than run.stall_s")
+            raise TimeoutError(f"{group.members[rank]} took more than run.stall_s")
         try:
             return None if self._closing.is_set() else ray.get(answer)
         except ray.exceptions.RayActorError as error:
-            raise WorkerError(Call(group.seats[rank], "save"), error) from None
+            raise WorkerError(Call(group.members[rank], "save"), error) from None
 
     def _failure(self, step: int, error: Any) -> RunError:
         return RunError(

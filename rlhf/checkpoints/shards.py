@@ -16,7 +16,7 @@ from torch import Tensor
 
 from rlhf.checkpoints import tensor_files
 from rlhf.errors import RunError
-from rlhf.runtime.host import Seat
+from rlhf.runtime.host import WorkerInfo
 
 _WRITER = ThreadPoolExecutor(1)
 
@@ -34,21 +34,21 @@ def crc(url: str) -> int:
 
 
 def save(
-    folder: str, seat: Seat, names: list[str], get: Callable[[str], dict[str, Tensor]]
+    folder: str, info: WorkerInfo, names: list[str], get: Callable[[str], dict[str, Tensor]]
 ) -> Future[dict[str, int]]:
     """Copy to the host now, and write in the background. The future gives file name and CRC.
 
     `get` is collective. A parameter's tensors, named `parameter/key`, go to the emptiest rank.
     """
     own: dict[str, Tensor] = {}
-    loads = [0] * seat.size
+    loads = [0] * info.size
     for name in names:
         state = get(name)
         owner = loads.index(min(loads))
         loads[owner] += state["weight"].numel()
-        if owner == seat.rank:
+        if owner == info.rank:
             own |= {f"{name}/{k}": t.detach().to("cpu", copy=True) for k, t in state.items()}
-    return _WRITER.submit(_write, folder, f"{seat.role}-{seat.rank}.safetensors", own)
+    return _WRITER.submit(_write, folder, f"{info.role}-{info.rank}.safetensors", own)
 
 
 def _write(folder: str, name: str, tensors: dict[str, Tensor]) -> dict[str, int]:

@@ -21,11 +21,11 @@ def check(
     if backend == "nccl" and (clashes := list(disagreements(settings))):
         yield from clashes
         return
-    homes = group.site.reservation.layout.nodes
+    homes = group.cluster.reservation.layout.nodes
     remedy = remedies(backend, settings[0], len(set(homes)), len(homes))
     sent = group.wait(group.call("fill", BUFFERS, BUFFER_BYTES[backend]))[0]
-    calls = group.site.calls
-    calls.stall_s, calls.stacks = limit_s, lambda seats: log_tail(seats[0], 10)
+    calls = group.cluster.calls
+    calls.stall_s, calls.stacks = limit_s, lambda members: log_tail(members[0], 10)
     try:
         timeout_s = 4 * limit_s  # The driver's report of a stall comes first.
         (address,) = group.wait([group.on(0, "listen", timeout_s)])

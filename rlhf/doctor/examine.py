@@ -15,7 +15,7 @@ from rlhf.planning.nodes import Node
 from rlhf.reporting.text import printable
 from rlhf.runtime import environment, survey
 from rlhf.runtime.calls import Calls
-from rlhf.runtime.groups import Site, WorkerGroup
+from rlhf.runtime.groups import ClusterContext, WorkerGroup
 from rlhf.runtime.reservation import Reservation
 
 START_S = 120
@@ -61,8 +61,10 @@ def _on_devices(config: Config, layout: Layout, logs: Path) -> Iterator[str | Fi
 
     def start(role: str, bundles: Iterable[list[int]]) -> WorkerGroup:
         """Each group has its own calls, so that one's failure does not surface in the other."""
-        site = Site(reservation, Calls(max(START_S, config.run.stall_s)), variables, logs, False)
-        group = WorkerGroup(site, role, list(bundles))
+        cluster = ClusterContext(
+            reservation, Calls(max(START_S, config.run.stall_s)), variables, logs, False
+        )
+        group = WorkerGroup(cluster, role, list(bundles))
         group.create("rlhf.doctor.probe:Probe", cuda)
         return group
 
@@ -73,10 +75,10 @@ def _on_devices(config: Config, layout: Layout, logs: Path) -> Iterator[str | Fi
         ranks = start("broadcast", ([bundle] for bundle in range(len(layout.nodes))))
         peers = start("peer", (own for own in by_node.values() if cuda and len(own) > 1))
         ranks.drain()
-        for seat, text in zip(ranks.seats, ranks.wait(ranks.call("describe")), strict=True):
-            device = reservation.devices[seat.rank]
+        for info, text in zip(ranks.members, ranks.wait(ranks.call("describe")), strict=True):
+            device = reservation.devices[info.rank]
             name = f"gpu {device.id}, UUID {device.uuid}" if cuda else device.name
-            yield Finding("ok", f"rank {seat.rank}: {layout.nodes[seat.rank].address} {name}{text}")
+            yield Finding("ok", f"rank {info.rank}: {layout.nodes[info.rank].address} {name}{text}")
         settings = ranks.wait(ranks.call("settings"))
         if cuda:
             yield "Peer access"

@@ -63,21 +63,21 @@ def check_peers(group: WorkerGroup, settings: dict[str, str], limit_s: float) ->
     try:
         group.drain()
         group.wait(group.call("open_devices"))
-        group.site.calls.stall_s = limit_s
+        group.cluster.calls.stall_s = limit_s
         reached = group.wait(group.call("peers"))
-        for seat, pairs in zip(group.seats, reached, strict=True):
-            total = len(seat.bundles) * (len(seat.bundles) - 1)
-            text = f"{seat.node}: {len(pairs)} of {total} GPU pairs have peer access"
+        for info, pairs in zip(group.members, reached, strict=True):
+            total = len(info.bundles) * (len(info.bundles) - 1)
+            text = f"{info.node}: {len(pairs)} of {total} GPU pairs have peer access"
             slow = len(pairs) < total
             yield Finding("note" if slow else "ok", text + "; the rest use host memory" * slow)
         if disabled:
             yield Finding("note", "NCCL_P2P_DISABLE=1, so copies between peers are not tried")
             return
         calls = group.scatter("corrupt_copies", [(pairs,) for pairs in reached])
-        for seat, pairs in zip(group.seats, group.wait(calls), strict=True):
-            ids = [group.site.reservation.devices[bundle].id for bundle in seat.bundles]
+        for info, pairs in zip(group.members, group.wait(calls), strict=True):
+            ids = [group.cluster.reservation.devices[bundle].id for bundle in info.bundles]
             if names := [f"gpu {ids[source]} to {ids[target]}" for source, target in pairs]:
-                text = f"{seat.node}: copies arrive corrupt from {some(names)}"
+                text = f"{info.node}: copies arrive corrupt from {some(names)}"
                 yield Finding("FAULT", text, PEER_REMEDY)
     except RunError as error:
         yield Finding("FAULT", f"A copy between GPUs hung or failed. {error}", PEER_REMEDY)

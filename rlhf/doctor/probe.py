@@ -9,7 +9,7 @@ from torch.cuda import nccl
 
 from rlhf.planning.nodes import GIB
 from rlhf.runtime import environment, stores
-from rlhf.runtime.host import Seat
+from rlhf.runtime.host import WorkerInfo
 from rlhf.sync.buckets import checksum
 from rlhf.sync.shared import finish_work
 from rlhf.sync.update_group import UpdateGroup
@@ -19,8 +19,8 @@ Pairs = list[tuple[int, int]]
 
 
 class Probe:
-    def __init__(self, seat: Seat, cuda: bool) -> None:
-        self.seat = seat
+    def __init__(self, info: WorkerInfo, cuda: bool) -> None:
+        self.info = info
         self.device = torch.device("cuda", 0) if cuda else torch.device("cpu")
         if cuda:
             torch.cuda.set_device(self.device)
@@ -40,11 +40,11 @@ class Probe:
 
     def open_devices(self) -> None:
         """Starting CUDA on a device takes seconds, which must not count as a hang."""
-        for index in range(len(self.seat.bundles)):
+        for index in range(len(self.info.bundles)):
             checksum(_noise(2**13, torch.device("cuda", index)))
 
     def peers(self) -> Pairs:
-        pairs = itertools.permutations(range(len(self.seat.bundles)), 2)
+        pairs = itertools.permutations(range(len(self.info.bundles)), 2)
         return [pair for pair in pairs if torch.cuda.can_device_access_peer(*pair)]
 
     def corrupt_copies(self, pairs: Pairs) -> Pairs:
@@ -59,7 +59,7 @@ class Probe:
     def fill(self, count: int, size: int) -> list[int]:
         """Make the buffers: noise on rank 0, zeros elsewhere. Gives their checksums."""
         self._buffers = [_noise(size, self.device) for _ in range(count)]
-        for buffer in self._buffers if self.seat.rank else ():
+        for buffer in self._buffers if self.info.rank else ():
             buffer.zero_()
         finish_work(self.device)
         return self.checksums()
@@ -68,12 +68,12 @@ class Probe:
         return [checksum(buffer) for buffer in self._buffers]
 
     def listen(self, timeout_s: float) -> stores.Address:
-        self._store, address = stores.open_store(self.seat.host, timeout_s)
+        self._store, address = stores.open_store(self.info.host, timeout_s)
         return address
 
     def join(self, backend: str, address: stores.Address, timeout_s: float) -> None:
         """NCCL connects at its first collective, so this also sends the first buffer."""
-        self._group = UpdateGroup(backend, address, self.seat.rank, self.seat.size, timeout_s)
+        self._group = UpdateGroup(backend, address, self.info.rank, self.info.size, timeout_s)
         self._group.broadcast(self._buffers[0])
 
     def broadcast(self) -> float:

@@ -11,7 +11,7 @@ from rlhf.steps import Parts, Steps
 def finish(parts: Parts, model: Path, chat_template: str | None) -> list[Path]:
     """Save the last step, and export the actor if it has been updated. Gives what was written."""
     actor = parts.groups["actor"]
-    with actor.site.calls.uninterrupted():
+    with actor.cluster.calls.uninterrupted():
         parts.saver.save(parts.progress.finished)
         parts.saver.finish()
         if not parts.learner.version:

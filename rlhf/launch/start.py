@@ -20,12 +20,12 @@ from rlhf.rollout.pool import Pool
 from rlhf.rollout.producer import Producer
 from rlhf.runtime import environment
 from rlhf.runtime.calls import Call, Calls, WorkerError
-from rlhf.runtime.groups import Site, WorkerGroup, stacks
+from rlhf.runtime.groups import ClusterContext, WorkerGroup, stacks
 from rlhf.runtime.reservation import Reservation
 from rlhf.runtime.turns import Turns
 from rlhf.steps import Parts
 from rlhf.sync.syncer import Syncer
-from rlhf.training.learner import Feeder, Learner
+from rlhf.training.learner import BatchDispatcher, Learner
 
 WORKERS = {
     "actor": "rlhf.training.roles:Actor",
@@ -69,8 +69,8 @@ def for_training(context: Context, saved_step: int) -> Parts:
     progress = Progress(context.stop.raise_if_received)
     turns = _turns(context, progress.stop_if_asked)
     groups = turns.groups
-    feeders = _load(context, groups)
-    learner = Learner(config, task.algorithm, feeders, progress)
+    dispatchers = _load(context, groups)
+    learner = Learner(config, task.algorithm, dispatchers, progress)
     syncer = Syncer(
         config, plan, task.models.shapes["actor"], turns, lambda: learner.updates["actor"]
     )
@@ -109,32 +109,40 @@ def _turns(context: Context, interrupt: Callable[[], None]) -> Turns:
     )
     if plan.device == "cuda" and not (config.actor.offload or config.reference.offload):
         variables.given.setdefault("OMP_NUM_THREADS", "2")  # Idle threads spin, and slow engines.
-    site = Site(context.reservation, calls, variables, context.folder / "logs", plan.overlap, pids)
-    turns = Turns(site, plan)
+    cluster = ClusterContext(
+        context.reservation, calls, variables, context.folder / "logs", plan.overlap, pids
+    )
+    turns = Turns(cluster, plan)
     context.cleanup.callback(turns.end)
     return turns
 
 
 def _sources(context: Context, groups: dict[str, WorkerGroup]) -> dict[str, list[Source]]:
     """The model of each rank, by role. One on the hub is first downloaded to the ranks' nodes."""
-    models, site = context.task.models, groups["rollout"].site
+    models, cluster = context.task.models, groups["rollout"].cluster
     owners = {role: "actor" if role == "rollout" else role for role in groups}
     found = {role: [models.sources[owner]] * len(groups[role]) for role, owner in owners.items()}
     for snapshot in dict.fromkeys(models.snapshots.values()):
         context.reporter.activity(f"downloading {snapshot.name}")
         roles = [role for role, owner in owners.items() if models.snapshots.get(owner) == snapshot]
-        bundles = [seat.bundles[0] for role in roles for seat in groups[role].seats]
+        bundles = [info.bundles[0] for role in roles for info in groups[role].members]
         folders = hub.download(
-            snapshot, bundles, site.reservation, site.environment, context.stop.raise_if_received
+            snapshot,
+            bundles,
+            cluster.reservation,
+            cluster.environment,
+            context.stop.raise_if_received,
         )
         for role in roles:
             source = models.sources[owners[role]]
-            found[role] = [replace(source, path=folders[s.bundles[0]]) for s in groups[role].seats]
+            found[role] = [
+                replace(source, path=folders[s.bundles[0]]) for s in groups[role].members
+            ]
     context.reporter.activity("starting workers")
     return found
 
 
-def _load(context: Context, groups: dict[str, WorkerGroup]) -> dict[str, Feeder]:
+def _load(context: Context, groups: dict[str, WorkerGroup]) -> dict[str, BatchDispatcher]:
     """Roles that fit together load at once. Otherwise the engines load, and sleep, first."""
     config, plan, sources = context.config, context.plan, _sources(context, groups)
     rollout = groups["rollout"]
@@ -162,13 +170,13 @@ def _load(context: Context, groups: dict[str, WorkerGroup]) -> dict[str, Feeder]
         started[role] = group.each("start", address)
         if len(group) > 1 and plan.device == "cuda":  # Collectives on shared GPUs take turns.
             group.wait(started[role])
-    feeders = {}
+    dispatchers = {}
     for role, calls in started.items():
         if reason := rollout.wait(calls)[0]:
             context.reporter.say(f"The {role} pads its samples, which is slower: {reason}")
         budget, copies = plan.memory.micro_batch_tokens, config.actor.sequence_parallel
-        feeders[role] = Feeder(groups[role], budget, copies, reason is None)
+        dispatchers[role] = BatchDispatcher(groups[role], budget, copies, reason is None)
     rollout.wait([call for calls in created.values() for call in calls])
     if not plan.memory.sleep:
         finish_engines()
-    return feeders
+    return dispatchers

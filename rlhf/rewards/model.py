@@ -7,14 +7,14 @@ import torch
 from rlhf.config.schema import Config
 from rlhf.models import Source
 from rlhf.planning.plan import Plan
-from rlhf.runtime.host import Seat
+from rlhf.runtime.host import WorkerInfo
 from rlhf.samples import Messages
 
 
 class RewardModel:
     """Each rank holds the whole model and runs no collective, so it never waits for a turn."""
 
-    def __init__(self, seat: Seat, config: Config, plan: Plan, source: Source) -> None:
+    def __init__(self, info: WorkerInfo, config: Config, plan: Plan, source: Source) -> None:
         self._tokenizer = source.tokenizer()
         self._tokenizer.truncation_side = "left"  # The reply matters most.
         self._model = source.load(plan.dtype, "classifier").to(plan.device)

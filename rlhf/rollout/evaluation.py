@@ -11,7 +11,7 @@ from rlhf.data import Prompts
 from rlhf.rollout import summary
 from rlhf.rollout.engines import Sampling
 from rlhf.rollout.pool import Job, Pool
-from rlhf.rollout.replica import Order
+from rlhf.rollout.replica import GroupRequest
 from rlhf.samples import Batch
 
 IN_FLIGHT = 1024
@@ -29,12 +29,12 @@ def evaluate(
     values: dict[str, list[float]] = defaultdict(list)
     groups: list[Batch] = []
     rows = []
-    for order, group in _groups(config, prompts, pool, version, activity):
+    for request, group in _groups(config, prompts, pool, version, activity):
         if config.run.saved_samples:
-            rows += summary.rows(group, {order.group: order.prompt}, trained=False)
+            rows += summary.rows(group, {request.group: request.prompt}, trained=False)
         groups.append([replace(sample, parts=()) for sample in group])  # This frees the payloads.
         rewards = [sample.reward for sample in group]
-        source = order.prompt.columns.get("data_source")
+        source = request.prompt.columns.get("data_source")
         for prefix in ["val", *[f"val/{source}"] * (source is not None)] if rewards else ():
             values[f"{prefix}/reward"].append(statistics.fmean(rewards))
             if size > 1:
@@ -52,7 +52,7 @@ def _val_name(name: str) -> str:
 
 def _groups(
     config: Config, prompts: Prompts, pool: Pool, version: int, activity: Callable[[str], None]
-) -> Iterator[tuple[Order, Batch]]:
+) -> Iterator[tuple[GroupRequest, Batch]]:
     """In the order of the rows."""
     settings = config.eval
     sampling = Sampling(settings.temperature, settings.top_p, settings.top_k)
@@ -61,12 +61,12 @@ def _groups(
         while row + len(jobs) < len(prompts) and len(jobs) < IN_FLIGHT * len(pool.replicas):
             ahead = row + len(jobs)
             stream = config.run.seed, 1, 0, ahead
-            order = Order(
+            request = GroupRequest(
                 ahead, prompts[ahead], settings.samples_per_prompt, sampling, stream, version
             )
-            jobs.append(pool.submit([order], "evaluate"))
+            jobs.append(pool.submit([request], "evaluate"))
         activity(f"evaluating {row}/{len(prompts)}")
         job = jobs.popleft()
         while pool.calls.first([job.call]).lost:
             pool.resend(job)
-        yield job.orders[0], job.groups()[0]
+        yield job.requests[0], job.groups()[0]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from rlhf.rollout.replica import Order
+from rlhf.rollout.replica import GroupRequest
 from rlhf.runtime.calls import Call, WorkerError
 from rlhf.runtime.groups import WorkerGroup
 from rlhf.samples import Batch
@@ -11,14 +11,14 @@ from rlhf.samples import Batch
 
 @dataclass(eq=False)
 class Job:
-    orders: list[Order]
+    requests: list[GroupRequest]
     name: str
     """What the timeline and messages call it."""
     call: Call
 
     def groups(self) -> list[Batch]:
-        """One for each order. It is empty if all its rewards were skipped."""
-        groups: dict[int, Batch] = {order.group: [] for order in self.orders}
+        """One for each request. It is empty if all its rewards were skipped."""
+        groups: dict[int, Batch] = {request.group: [] for request in self.requests}
         parts = (self.call.bulk,)
         for sample in self.call.value:
             sample.parts = parts
@@ -35,21 +35,21 @@ class Pool:
         wake: Callable[[], None],
     ) -> None:
         """`on_death` raises if no more workers may be replaced. `resync` connects and syncs."""
-        self.replicas, self.calls = replicas, replicas.site.calls
+        self.replicas, self.calls = replicas, replicas.cluster.calls
         self._on_death, self._resync, self._wake = on_death, resync, wake
         self._next = 0
         self._born = [0.0] * len(replicas)
 
-    def submit(self, orders: list[Order], name: str = "generate") -> Job:
+    def submit(self, requests: list[GroupRequest], name: str = "generate") -> Job:
         """Replicas take jobs in rotation, which gives each an even share of a step."""
         self._wake()
         self._next = (self._next + 1) % len(self.replicas)
-        return Job(orders, name, self._generate(self._next, name, orders))
+        return Job(requests, name, self._generate(self._next, name, requests))
 
     def resend(self, job: Job) -> Call:
-        """The seeds are the orders', so the samples are those that were lost."""
+        """The seeds are the requests', so the samples are those that were lost."""
         self._replace_if_lost(job.call)
-        job.call = self._generate(job.call.seat.rank, job.name, job.orders)
+        job.call = self._generate(job.call.info.rank, job.name, job.requests)
         return job.call
 
     def replace_dead(self) -> None:
@@ -63,7 +63,7 @@ class Pool:
             self._replace_if_lost(call)
 
     def _replace_if_lost(self, call: Call) -> None:
-        rank = call.seat.rank
+        rank = call.info.rank
         if call.lost and call.began > self._born[rank]:
             self._on_death(call.lost)
             started = self.replicas.replace(rank)
@@ -71,8 +71,8 @@ class Pool:
             self.calls.wait([started])
             self._resync()
 
-    def _generate(self, rank: int, name: str, orders: list[Order]) -> Call:
-        call = self.replicas.on(rank, "generate", *orders, bulk=True)
+    def _generate(self, rank: int, name: str, requests: list[GroupRequest]) -> Call:
+        call = self.replicas.on(rank, "generate", *requests, bulk=True)
         call.name = name
         return self._retriable(call)
 

@@ -11,7 +11,7 @@ from rlhf.algorithms.advantages import overlong_penalty
 from rlhf.config.schema import Config
 from rlhf.rollout.engines import Sampling
 from rlhf.rollout.pool import Job, Pool
-from rlhf.rollout.replica import Order
+from rlhf.rollout.replica import GroupRequest
 from rlhf.samples import Batch, Prompt
 
 MAX_BATCHES = 64
@@ -30,7 +30,7 @@ class Position:
 
 
 @dataclass
-class Harvest:
+class StepSamples:
     """What a step generated. Every sample is kept, in a filtered group, or counted as skipped."""
 
     kept: Batch = field(default_factory=list)
@@ -63,7 +63,7 @@ class Producer:
     ) -> None:
         """A batch is handed on once it has `round_tokens`; with None, a step is one batch."""
         self.config, self.prompts, self.pool = config, prompts, pool
-        self.position, self.harvest = Position(), Harvest()
+        self.position, self.generated = Position(), StepSamples()
         self._version, self._round_tokens, self._overlap = version, round_tokens, overlap
         self._activity = activity
         self._jobs: dict[int, list[Job]] = {}
@@ -76,7 +76,7 @@ class Producer:
         self.position = Position(state["position"]["drawn"], ahead)
 
     def begin_step(self) -> None:
-        self.harvest = Harvest()
+        self.generated = StepSamples()
 
     def batches(self, step: int) -> Iterator[Batch]:
         """Whole, scored groups."""
@@ -101,7 +101,7 @@ class Producer:
             self.pool.replicas.drain()
         if ready:
             yield sorted(ready, key=lambda sample: sample.id)
-        self.harvest.complete = True
+        self.generated.complete = True
 
     def _finished(self, jobs: list[Job]) -> Iterator[Batch]:
         """Groups as they end. One with equal rewards may be replaced by the next prompt."""
@@ -115,21 +115,21 @@ class Producer:
             if job.call.lost:
                 running[self.pool.resend(job)] = job
                 continue
-            self.harvest.prompts |= {order.group: order.prompt for order in job.orders}
+            self.generated.prompts |= {request.group: request.prompt for request in job.requests}
             for group in job.groups():
-                self.harvest.skipped += size - len(group)
+                self.generated.skipped += size - len(group)
                 if algorithm.max_refills is not None and len({s.reward for s in group}) <= 1:
-                    self.harvest.filtered.append(group)
+                    self.generated.filtered.append(group)
                     if refills:
                         refills -= 1
                         running |= {new.call: new for new in self._submit(self._draw(1), 0)}
                 elif len(group) > 1 or len(group) == size:  # One alone has no baseline.
                     self._penalise(group)
-                    self.harvest.kept += group
+                    self.generated.kept += group
                     kept += 1
                     yield group
                 else:
-                    self.harvest.skipped += len(group)
+                    self.generated.skipped += len(group)
 
     def _penalise(self, group: Batch) -> None:
         algorithm, limit = self.config.algorithm, self.config.rollout.max_new_tokens
@@ -145,12 +145,14 @@ class Producer:
 
     def _submit(self, draws: list[int], steps_ahead: int) -> list[Job]:
         shares = deal(draws, len(self.pool.replicas))
-        return [self.pool.submit([self._order(d, steps_ahead) for d in share]) for share in shares]
+        return [
+            self.pool.submit([self._request(d, steps_ahead) for d in share]) for share in shares
+        ]
 
-    def _order(self, draw: int, steps_ahead: int) -> Order:
+    def _request(self, draw: int, steps_ahead: int) -> GroupRequest:
         config, rollout = self.config, self.config.rollout
         epoch, row = data.locate(draw, len(self.prompts), config.run.seed, config.data.shuffle)
-        return Order(
+        return GroupRequest(
             draw,
             self.prompts[row],
             rollout.samples_per_prompt,

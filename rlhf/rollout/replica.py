@@ -16,12 +16,12 @@ from rlhf.rollout.engines import EngineSetup, Sampling, start_engine
 from rlhf.rollout.scoring import Scorer
 from rlhf.rollout.texts import Decoder
 from rlhf.rollout.tools import ToolEpisode
-from rlhf.runtime.host import Seat
+from rlhf.runtime.host import WorkerInfo
 from rlhf.samples import Batch, Payload, Prompt, Reply, Sample, SampleId, Trajectory
 
 
 @dataclass(frozen=True)
-class Order:
+class GroupRequest:
     """A request for one group."""
 
     group: int
@@ -52,12 +52,12 @@ def _header(group: int, index: int, played: Trajectory, score: Score, version: i
 
 class Replica:
     def __init__(
-        self, seat: Seat, config: Config, plan: Plan, source: Source, judges: list[Any]
+        self, info: WorkerInfo, config: Config, plan: Plan, source: Source, judges: list[Any]
     ) -> None:
         self.config, self.tokenizer = config, source.tokenizer()
         self._episode, tools = choose_episode(config.rollout)
         self._renderer = Renderer(self.tokenizer, config.data, tools)
-        self._scorer = Scorer(config, seat, judges)
+        self._scorer = Scorer(config, info, judges)
         stop_tokens = source.stop_tokens(self.tokenizer)
         self._decoder = Decoder(self.tokenizer, config, stop_tokens, self._renderer.template)
         self.engine = start_engine(EngineSetup(config, plan, source, stop_tokens))
@@ -71,55 +71,54 @@ class Replica:
     def dead(self) -> bool:
         return self.engine.dead
 
-    async def generate(self, *orders: Order) -> tuple[Batch, dict[SampleId, Payload]]:
+    async def generate(self, *requests: GroupRequest) -> tuple[Batch, dict[SampleId, Payload]]:
         """Headers and payloads. A sample whose reward was skipped is left out."""
-        groups = await asyncio.gather(*map(self._group, orders))
+        groups = await asyncio.gather(*map(self._group, requests))
         headers = [sample for samples, _ in groups for sample in samples]
         return headers, {key: payload for _, part in groups for key, payload in part.items()}
 
-    async def _group(self, order: Order) -> tuple[Batch, dict[SampleId, Payload]]:
+    async def _group(self, request: GroupRequest) -> tuple[Batch, dict[SampleId, Payload]]:
         await self._open.wait()
         version = self.version
-        if version is None or version < order.min_version:
+        if version is None or version < request.min_version:
             held = "no proven weights" if version is None else f"weights of version {version}"
             raise RunError(
-                f"it has {held}, but this step needs version {order.min_version}: a sync was "
+                f"it has {held}, but this step needs version {request.min_version}: a sync was "
                 "skipped. A loop must call run.sync() after run.update()"
             )
-        prompt = order.prompt
+        prompt = request.prompt
         prompt.ids = self._renderer.encode(prompt.content)
-        trajectories = await asyncio.gather(*(self._play(order, i) for i in range(order.samples)))
+        trajectories = await asyncio.gather(
+            *(self._play(request, i) for i in range(request.samples))
+        )
         attempts = self._decoder.attempts(trajectories)
         scores = await self._scorer.score(prompt, attempts, trajectories, version)
         headers, payloads = [], {}
         for index, (played, score) in enumerate(zip(trajectories, scores, strict=True)):
             if score is not None:
-                headers.append(_header(order.group, index, played, score, version))
+                headers.append(_header(request.group, index, played, score, version))
                 attempt = attempts[index]
                 texts = {"prompt": attempt.prompt_text, "completion": attempt.completion}
-                payloads[order.group, index] = played.arrays() | texts
+                payloads[request.group, index] = played.arrays() | texts
         return headers, payloads
 
     async def check_alive(self) -> None:
         if self.dead:
             raise RunError("its engine is gone")
 
-    async def evaluate(self, order: Order) -> Batch:
-        return (await self._group(order))[0]
-
-    async def _play(self, order: Order, index: int) -> Trajectory:
-        async def request(ids: list[int], limit: int, seed: int) -> Reply:
+    async def _play(self, request: GroupRequest, index: int) -> Trajectory:
+        async def complete(ids: list[int], limit: int, seed: int) -> Reply:
             await self._open.wait()
             self._in_flight += 1
             try:
-                return await self.engine.generate(ids, limit, order.sampling, seed)
+                return await self.engine.generate(ids, limit, request.sampling, seed)
             finally:
                 self._in_flight -= 1
 
-        longest = len(order.prompt.ids) + self.config.rollout.max_new_tokens
-        generate = episodes.Generate(self.tokenizer, longest, request, (*order.stream, index))
-        trajectory = await self._episode(order.prompt, generate)
-        episodes.check(trajectory, order.prompt)
+        longest = len(request.prompt.ids) + self.config.rollout.max_new_tokens
+        generate = episodes.Generate(self.tokenizer, longest, complete, (*request.stream, index))
+        trajectory = await self._episode(request.prompt, generate)
+        episodes.check(trajectory, request.prompt)
         return trajectory
 
     async def on_ranks(self, method: str, *args: Any) -> list[Any]:

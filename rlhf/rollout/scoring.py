@@ -11,16 +11,16 @@ from rlhf.errors import PeerDied
 from rlhf.rewards import Attempt, RewardPool, Score, results
 from rlhf.rewards.signatures import TrainerState
 from rlhf.rewards.totals import Part
-from rlhf.runtime.host import Seat
+from rlhf.runtime.host import WorkerInfo
 from rlhf.samples import Prompt, Trajectory
 
 
 class Scorer:
-    def __init__(self, config: Config, seat: Seat, judges: list[Any]) -> None:
+    def __init__(self, config: Config, info: WorkerInfo, judges: list[Any]) -> None:
         """`judges` are the reward model's Ray actors, which take groups in rotation."""
         self._config = config
-        self._judges = itertools.islice(itertools.cycle(enumerate(judges)), seat.rank, None)
-        processes = min(max(len(os.sched_getaffinity(0)) // seat.sharers // 2, 1), 8)
+        self._judges = itertools.islice(itertools.cycle(enumerate(judges)), info.rank, None)
+        processes = min(max(len(os.sched_getaffinity(0)) // info.sharers // 2, 1), 8)
         self._pool = RewardPool(config.reward, processes)
 
     async def score(

@@ -6,19 +6,19 @@ from dataclasses import replace
 from typing import Any
 
 from rlhf.payloads import fetch
-from rlhf.rollout.producer import Harvest
+from rlhf.rollout.producer import StepSamples
 from rlhf.samples import Batch, Prompt, by_group
 
 
-def metrics(harvest: Harvest, version: int) -> dict[str, float]:
+def metrics(generated: StepSamples, version: int) -> dict[str, float]:
     """Rewards and lengths cover filtered groups too: without them the means would hide progress.
 
     `version` is that of the weights which the step began with.
     """
-    groups = [*by_group(harvest.kept), *harvest.filtered]
-    found = describe(groups, harvest.skipped)
-    if harvest.filtered:
-        found["rollout/filtered_groups"] = len(harvest.filtered)
+    groups = [*by_group(generated.kept), *generated.filtered]
+    found = describe(groups, generated.skipped)
+    if generated.filtered:
+        found["rollout/filtered_groups"] = len(generated.filtered)
     if versions := [sample.version for group in groups for sample in group]:
         found["rollout/staleness_max"] = version - min(versions)
     return found

@@ -13,7 +13,7 @@ from typing import Any
 import ray
 
 from rlhf.errors import EngineDied, InputError, PeerDied, RunError
-from rlhf.runtime.host import Seat
+from rlhf.runtime.host import WorkerInfo
 
 Span = tuple[str, str, float, float]
 """Role, name, start and end."""
@@ -30,7 +30,7 @@ TRAINER_KEYS = (
 
 @dataclass(eq=False)
 class Call:
-    seat: Seat
+    info: WorkerInfo
     name: str
     bulk: Any = None
     """A reference to the call's second result, which the driver never fetches."""
@@ -52,17 +52,17 @@ class WorkerError(RunError):
         self.died = gone or self.of_peer
         if self.of_peer:
             self.summary = f"{cause} died"
-            super().__init__(f"{self.summary}. Its log is in {call.seat.log.parent}")
+            super().__init__(f"{self.summary}. Its log is in {call.info.log.parent}")
             return
         told = isinstance(cause, RunError | InputError)
         detail = str(cause) if told else _below_host(str(error))
         if isinstance(error, ray.exceptions.RayActorError):
             detail = detail.strip().splitlines()[-1]
-        tail = log_tail(call.seat, 25) if self.died or not told else ""
+        tail = log_tail(call.info, 25) if self.died or not told else ""
         if "out of memory" in (detail + tail).lower():
-            keys = MEMORY_KEYS.get(call.seat.role, TRAINER_KEYS)
-            tail += f"\nThe {call.seat.role} ran out of memory: change {keys}."
-        self.summary = f"{call.seat} {'died' if self.died else 'failed'} in {call.name}"
+            keys = MEMORY_KEYS.get(call.info.role, TRAINER_KEYS)
+            tail += f"\nThe {call.info.role} ran out of memory: change {keys}."
+        self.summary = f"{call.info} {'died' if self.died else 'failed'} in {call.name}"
         super().__init__(f"{self.summary}: {detail.strip()}{tail}")
 
 
@@ -71,16 +71,16 @@ def _below_host(trace: str) -> str:
     return re.sub(r'(?s)^.*rlhf/runtime/host\.py".*?(?=\n  File |\n\S)', "it raised:", trace)
 
 
-def log_tail(seat: Seat, count: int) -> str:
-    if not seat.log.exists():
+def log_tail(info: WorkerInfo, count: int) -> str:
+    if not info.log.exists():
         return ""
-    with seat.log.open(errors="replace") as lines:
+    with info.log.open(errors="replace") as lines:
         text = re.sub(r"\x1b\[[\d;]*m", "", "".join(deque(lines, count))).rstrip()
-    return f"\nThe end of {seat.log}:\n{text}" if text else ""
+    return f"\nThe end of {info.log}:\n{text}" if text else ""
 
 
-def _first_log(seats: list[Seat]) -> str:
-    return log_tail(seats[0], 10) if seats else ""
+def _first_log(members: list[WorkerInfo]) -> str:
+    return log_tail(members[0], 10) if members else ""
 
 
 class Calls:
@@ -89,7 +89,7 @@ class Calls:
         stall_s: float,
         start_s: float = 0,
         interrupt: Callable[[], None] = lambda: None,
-        stacks: Callable[[list[Seat]], str] = _first_log,
+        stacks: Callable[[list[WorkerInfo]], str] = _first_log,
     ) -> None:
         """While a worker loads, `start_s` of silence is allowed too.
 
@@ -109,9 +109,14 @@ class Calls:
         """Roles with a dead rank, or whose ranks may be in different collectives."""
 
     def watch(
-        self, reference: Any, seat: Seat, name: str, bulk: Any = None, on_all_ranks: bool = False
+        self,
+        reference: Any,
+        info: WorkerInfo,
+        name: str,
+        bulk: Any = None,
+        on_all_ranks: bool = False,
     ) -> Call:
-        call = Call(seat, name, bulk, on_all_ranks)
+        call = Call(info, name, bulk, on_all_ranks)
         self.open.add(call)
         reference.future().add_done_callback(
             lambda future: self._finished.put((call, future, time.time()))
@@ -157,7 +162,7 @@ class Calls:
 
         Gives whether all their ranks are then idle, and fit for a collective.
         """
-        self.open = {call for call in self.open if call.seat.role in roles}
+        self.open = {call for call in self.open if call.info.role in roles}
         self._postponed = None
         with contextlib.suppress(queue.Empty):
             while self.open and self._broken.isdisjoint(roles):
@@ -206,8 +211,8 @@ class Calls:
             self._record(call, ended)
             return None
         dead = isinstance(error, ray.exceptions.RayActorError)
-        if dead or (call.on_all_ranks and call.seat.size > 1):
-            self._broken.add(call.seat.role)
+        if dead or (call.on_all_ranks and call.info.size > 1):
+            self._broken.add(call.info.role)
         return WorkerError(call, error)
 
     def _root_cause(self, failure: WorkerError) -> WorkerError:
@@ -219,24 +224,24 @@ class Calls:
         return failure
 
     def _record(self, call: Call, ended: float) -> None:
-        role = call.seat.role
+        role = call.info.role
         if role == "rollout":  # Requests overlap: keep their union.
             last = next((span for span in reversed(self._spans) if span[0] == role), None)
             if last and last[1] == call.name and call.began <= last[3]:
                 self._spans.remove(last)
                 call.began = min(call.began, last[2])
             self._spans.append((role, call.name, call.began, ended))
-        elif call.seat.rank == 0:
+        elif call.info.rank == 0:
             began = max(call.began, self._free_since.get(role, 0))
             self._spans.append((role, call.name, began, ended))
             self._free_since[role] = ended
 
     def _stall(self, silence: float) -> str:
-        oldest = {str(c.seat): c for c in sorted(self.open, key=lambda call: -call.began)}
+        oldest = {str(c.info): c for c in sorted(self.open, key=lambda call: -call.began)}
         lines = [
-            f"  {seat} has been in {call.name} for {time.time() - call.began:.0f} s"
-            for seat, call in sorted(oldest.items())
+            f"  {info} has been in {call.name} for {time.time() - call.began:.0f} s"
+            for info, call in sorted(oldest.items())
         ]
         head = f"No worker finished anything for {silence:.0f} s (run.stall_s). Waiting for:"
-        seats = [call.seat for _, call in sorted(oldest.items())]
-        return "\n".join([head, *lines]) + self.stacks(seats[:8])
+        members = [call.info for _, call in sorted(oldest.items())]
+        return "\n".join([head, *lines]) + self.stacks(members[:8])

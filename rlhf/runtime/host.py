@@ -19,7 +19,7 @@ from rlhf.runtime.environment import Environment
 
 
 @dataclass(frozen=True)
-class Seat:
+class WorkerInfo:
     """A worker's place in the run."""
 
     role: str
@@ -43,27 +43,27 @@ class Seat:
 class Host:
     """Runs calls one at a time, in the order they were made."""
 
-    def __init__(self, seat: Seat, environment: Environment) -> None:
-        self.seat = seat
-        seat.log.parent.mkdir(parents=True, exist_ok=True)
-        log = os.open(seat.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
+    def __init__(self, info: WorkerInfo, environment: Environment) -> None:
+        self.info = info
+        info.log.parent.mkdir(parents=True, exist_ok=True)
+        log = os.open(info.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
         for stream in (sys.stdout, sys.stderr):  # Child processes inherit these.
             stream.flush()
             os.dup2(log, stream.fileno())
         os.dup2(log, 1)
         os.dup2(log, 2)
         faulthandler.register(signal.SIGUSR2, log, all_threads=True)
-        if seat.working_dir and os.path.isdir(seat.working_dir):
-            os.chdir(seat.working_dir)
-            sys.path.append(seat.working_dir)
+        if info.working_dir and os.path.isdir(info.working_dir):
+            os.chdir(info.working_dir)
+            sys.path.append(info.working_dir)
         os.environ.update(environment.secrets)
         for name, value in environment.defaults.items():
             os.environ.setdefault(name, value)
-        if seat.role == "rollout":
+        if info.role == "rollout":
             allocator.forbid_expansion()
         if "OMP_NUM_THREADS" not in environment.given:  # Ray has set it to 1.
             cores = len(os.sched_getaffinity(0))
-            os.environ["OMP_NUM_THREADS"] = str(min(max(cores // seat.sharers, 1), 16))
+            os.environ["OMP_NUM_THREADS"] = str(min(max(cores // info.sharers, 1), 16))
 
     def prepare(self) -> int:
         """Comes before `create`, whose arguments already bring heavy imports. Gives the pid."""
@@ -74,7 +74,7 @@ class Host:
         import torch
 
         torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
-        self.worker = pkgutil.resolve_name(path)(self.seat, *args)
+        self.worker = pkgutil.resolve_name(path)(self.info, *args)
         gc.freeze()  # Full collections would walk the million objects of the imports.
         gc.enable()
 

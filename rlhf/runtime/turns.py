@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rlhf.planning.plan import Plan
-from rlhf.runtime.groups import Site, WorkerGroup
+from rlhf.runtime.groups import ClusterContext, WorkerGroup
 
 STUCK_S = 10
 """The wait for a trainer whose call has already stalled, or needs a replica that is gone."""
@@ -21,16 +21,16 @@ class Turns:
     A stop waits for a swap to end.
     """
 
-    def __init__(self, site: Site, plan: Plan) -> None:
-        layout, self._calls, self.sleep = plan.layout, site.calls, plan.memory.sleep
+    def __init__(self, cluster: ClusterContext, plan: Plan) -> None:
+        layout, self._calls, self.sleep = plan.layout, cluster.calls, plan.memory.sleep
         self._bundles = {r: set(found) for r, found in layout.trainers.items() if r != "reward"}
         self.groups = {
             role: WorkerGroup(
-                site, role, [[bundle] for bundle in found], functools.partial(self._take, role)
+                cluster, role, [[bundle] for bundle in found], functools.partial(self._take, role)
             )
             for role, found in layout.trainers.items()
         }
-        self.rollout = self.groups["rollout"] = WorkerGroup(site, "rollout", layout.replicas)
+        self.rollout = self.groups["rollout"] = WorkerGroup(cluster, "rollout", layout.replicas)
         self._swapped = [role for role in layout.beside_rollout() if role in self._bundles]
         self.engine_awake = not self.sleep
         """With sleep, the engines are put to sleep before the trainers start."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from rlhf.errors import PeerDied
 from rlhf.models import DTYPES
 from rlhf.runtime import environment, stores
-from rlhf.runtime.host import Seat
+from rlhf.runtime.host import WorkerInfo
 from rlhf.sync import buckets
 from rlhf.sync.direct import Relays
 from rlhf.sync.shared import SharedSlots
@@ -21,7 +21,7 @@ from rlhf.sync.update_group import UpdateGroup
 class Sender:
     """A mix-in for the actor's ranks. All of them gather; those with readers also pack."""
 
-    seat: Seat
+    info: WorkerInfo
     device: torch.device
     updates: int
     _slots: SharedSlots | None = None
@@ -34,7 +34,7 @@ class Sender:
     def expect(self, plan: list[buckets.Bucket], dtype: str, readers: int) -> list[dict[str, Any]]:
         """Agree on the buckets. Gives an invitation for each reader on this rank's device."""
         self._buckets, self._dtype = plan, DTYPES[dtype]
-        if self._slots is None and (readers or self.seat.rank == 0):
+        if self._slots is None and (readers or self.info.rank == 0):
             self._slots = SharedSlots(max(bucket["size"] for bucket in plan), self.device)
         return self._slots.invite(readers) if self._slots else []
 
@@ -43,7 +43,7 @@ class Sender:
             self._slots.admit()
 
     def open_update_group(self, timeout_s: float) -> tuple[stores.Address, dict[str, str]]:
-        self._update_store, address = stores.open_store(self.seat.host, timeout_s)
+        self._update_store, address = stores.open_store(self.info.host, timeout_s)
         return address, environment.nccl_settings()
 
     def join_update_group(self, *args: Any) -> None:
@@ -80,9 +80,9 @@ class Sender:
                     place.copy_(tensor)
                     del owed[name]
         checksum = torch.zeros((), dtype=torch.int64, device=self.device)
-        if buffer is not None and self.seat.rank == 0:
+        if buffer is not None and self.info.rank == 0:
             checksum.fill_(buckets.checksum(buckets.body_of(buffer)))
-        if self.seat.size > 1:  # Every rank's copy is checked against the first rank's sum.
+        if self.info.size > 1:  # Every rank's copy is checked against the first rank's sum.
             dist.broadcast(checksum, 0)
         if buffer is not None:
             header = buckets.Header(

@@ -61,10 +61,10 @@ class Syncer:
         self._next_stamp += len(self._buckets)
         received = self.rollout.each("sync", version, first, self._updates())
         sent = self.actor.each("send", first)
-        for seat, broken in zip(self.actor.seats, self.actor.wait(sent), strict=True):
+        for info, broken in zip(self.actor.members, self.actor.wait(sent), strict=True):
             if broken:
                 for _ in range(DEATH_NOTICE_S):  # A replica that has died explains it better.
                     self.rollout.wait(self.rollout.each("check_alive"))
                     time.sleep(1)
-                raise RunError(f"{seat} could not send its weights: {broken}")
+                raise RunError(f"{info} could not send its weights: {broken}")
         self.engine_gib = max(self.rollout.wait(received))

@@ -21,7 +21,7 @@ MAX_SKIPPED = 3
 """Updates in a row with a gradient that is not finite, after which the run stops."""
 
 
-class Feeder:
+class BatchDispatcher:
     """Cuts samples into micro-batches for one group."""
 
     def __init__(
@@ -63,17 +63,23 @@ class Feeder:
 
 class Learner:
     def __init__(
-        self, config: Config, algorithm: Algorithm, feeders: dict[str, Feeder], progress: Progress
+        self,
+        config: Config,
+        algorithm: Algorithm,
+        dispatchers: dict[str, BatchDispatcher],
+        progress: Progress,
     ) -> None:
-        self.config, self.algorithm, self.feeders = config, algorithm, feeders
+        self.config, self.algorithm, self.dispatchers = config, algorithm, dispatchers
         self.kl_coef = config.algorithm.kl_coef
         self.version = 0
         """Steps of updates taken: the version of the actor's weights."""
-        self.updates: dict[str, int] = {role: 0 for role in ("actor", "critic") if role in feeders}
+        self.updates: dict[str, int] = {
+            role: 0 for role in ("actor", "critic") if role in dispatchers
+        }
         """Optimizer steps that were applied."""
         self.tokens = 0
         """Prompt and reply tokens given to `learn`."""
-        self._progress, self._calls = progress, feeders["actor"].group.site.calls
+        self._progress, self._calls = progress, dispatchers["actor"].group.cluster.calls
         self._given: Batch = []
         self._skipped = dict.fromkeys(self.updates, 0)
 
@@ -91,15 +97,15 @@ class Learner:
         return bool(self._given)
 
     def annotate(self, batch: Batch) -> None:
-        feeders = self.feeders
-        if "reference" in feeders:
-            feeders["reference"].annotate(batch, "reference_logprobs")
+        dispatchers = self.dispatchers
+        if "reference" in dispatchers:
+            dispatchers["reference"].annotate(batch, "reference_logprobs")
         elif self.algorithm.needs_reference:
-            feeders["actor"].annotate(batch, "reference_logprobs", "annotate_as_base")
-        if "critic" in feeders:
-            feeders["critic"].annotate(batch, "old_values")
+            dispatchers["actor"].annotate(batch, "reference_logprobs", "annotate_as_base")
+        if "critic" in dispatchers:
+            dispatchers["critic"].annotate(batch, "old_values")
         if self.algorithm.needs_old_logprobs:
-            feeders["actor"].annotate(batch, "old_logprobs")
+            dispatchers["actor"].annotate(batch, "old_logprobs")
 
     def advantages(self, batch: Batch) -> None:
         if not self.algorithm.reads_tokens:
@@ -108,7 +114,7 @@ class Learner:
                 for sample, advantage in zip(group, found, strict=True):
                     sample.advantage = advantage
         elif any(sample.live for sample in batch):
-            actor = self.feeders["actor"].group
+            actor = self.dispatchers["actor"].group
             call = actor.on(0, "advantages", batch, self.kl_coef, bulk=True)
             for sample, mean in zip(batch, actor.wait([call])[0], strict=True):
                 sample.advantage, sample.parts = mean, (*sample.parts, call.bulk)
@@ -153,9 +159,9 @@ class Learner:
     def _feed(self, batch: Batch) -> None:
         idle = self.algorithm.ignores_zero_advantage
         for role in self._learning():
-            feeder = self.feeders[role]
-            feeder.learn([s for s in batch if s.advantage or not idle], self.kl_coef, True)
-            feeder.learn([s for s in batch if idle and not s.advantage], self.kl_coef, False)
+            dispatcher = self.dispatchers[role]
+            dispatcher.learn([s for s in batch if s.advantage or not idle], self.kl_coef, True)
+            dispatcher.learn([s for s in batch if idle and not s.advantage], self.kl_coef, False)
 
     def _minibatches(self, given: Batch) -> list[Batch]:
         if self.algorithm.updates == 1:
@@ -173,16 +179,16 @@ class Learner:
         )
         rates = {role: self._lr(role, number) for role in self._learning()}
         for role in rates:
-            self.feeders[role].flush(self.kl_coef)
+            self.dispatchers[role].flush(self.kl_coef)
         for role in rates:  # A step queued behind a pass that fails would apply half a gradient.
-            self.feeders[role].group.drain()
+            self.dispatchers[role].group.drain()
         calls = {}
         for role, lr in rates.items():
             self._progress.optimizer_steps()
-            calls[role] = self.feeders[role].group.call("step", lr, denominator)
+            calls[role] = self.dispatchers[role].group.call("step", lr, denominator)
         metrics = {}
         for role, lr in rates.items():
-            ranks = self.feeders[role].group.wait(calls[role])
+            ranks = self.dispatchers[role].group.wait(calls[role])
             for name in ranks[0]:
                 divisor = denominator if name == "loss" else sum(live)
                 metrics[f"{role}/{name}"] = sum(sums[name] for sums in ranks) / divisor

@@ -29,7 +29,7 @@ class Reference(Worker):
     def build(self) -> None:
         model = self.source.load(self.plan.dtype).requires_grad_(False)
         self.network = network.Policy(model, self.config.rollout.temperature, self.plan.compile)
-        if shards_reference(self.config, self.seat.size):
+        if shards_reference(self.config, self.info.size):
             from rlhf.training.backends.fsdp import Sharded  # A slow import that few runs need.
 
             self.backend = Sharded(self.network, self.setup, self.config.reference.offload)
@@ -46,7 +46,7 @@ class Trained(Worker):
     updates = 0
     """Optimizer steps that were applied to its weights."""
 
-    def train(self, built: network.Network) -> None:
+    def attach_optimizer(self, built: network.Network) -> None:
         self.network, self.backend = built, backends.trainable(built, self.setup)
         self.algorithm = Algorithm(self.config.algorithm)
         self._sums: dict[str, Tensor | int] = defaultdict(int)
@@ -83,7 +83,7 @@ class Trained(Worker):
 
     def save(self, folder: str) -> None:
         """Returns once this rank's share of the state is in host memory."""
-        self._saving = shards.save(folder, self.seat, self._trained_names(), self.backend.get_state)
+        self._saving = shards.save(folder, self.info, self._trained_names(), self.backend.get_state)
 
     def saved(self) -> dict[str, int] | None:
         return self._saving.result() if self._saving.done() else None
@@ -115,7 +115,7 @@ class Critic(Trained):
     fields = ("old_values", "returns")
 
     def build(self) -> None:
-        self.train(network.Critic(self.source.load(self.plan.dtype, "body")))
+        self.attach_optimizer(network.Critic(self.source.load(self.plan.dtype, "body")))
 
     def objective(
         self, outputs: tuple[Tensor, ...], data: dict[str, Tensor], kl_coef: float
@@ -131,7 +131,7 @@ class Actor(Trained, Sender):
         if config.model.lora_rank:
             lora.add(model, config.model.lora_rank, config.model.lora_alpha)
         self._merger = lora.Merger(model)
-        self.train(network.Policy(model, config.rollout.temperature, self.plan.compile))
+        self.attach_optimizer(network.Policy(model, config.rollout.temperature, self.plan.compile))
         self.fields = (
             "rollout_logprobs",
             *["reference_logprobs"] * self.algorithm.needs_reference,
@@ -169,7 +169,7 @@ class Actor(Trained, Sender):
                 yield name, self._merger.merge(name, [whole[part] for part in parts])
 
     def export(self, folder: Path, chat_template: str | None) -> None:
-        writes = self.seat.rank == 0
+        writes = self.info.rank == 0
         export.write(folder, self.source, self.shapes, self.weights, chat_template, writes)
 
     def offload_all_but_sync(self) -> None:

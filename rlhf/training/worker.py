@@ -14,7 +14,7 @@ from rlhf.payloads import fetch
 from rlhf.planning.nodes import GIB
 from rlhf.planning.plan import Plan
 from rlhf.runtime import allocator, stores
-from rlhf.runtime.host import Seat
+from rlhf.runtime.host import WorkerInfo
 from rlhf.samples import Batch, Payload, SampleId
 from rlhf.training import inputs, self_check
 from rlhf.training.backends import Frozen, Setup
@@ -27,8 +27,8 @@ class Worker:
     network: Network
     backend: Frozen
 
-    def __init__(self, seat: Seat, config: Config, plan: Plan, source: Source) -> None:
-        self.seat, self.config, self.plan, self.source = seat, config, plan, source
+    def __init__(self, info: WorkerInfo, config: Config, plan: Plan, source: Source) -> None:
+        self.info, self.config, self.plan, self.source = info, config, plan, source
         self.device = torch.device("cuda:0" if plan.device == "cuda" else "cpu")
         self.setup = Setup(config.actor, self.device, DTYPES[plan.dtype])
         self._stash = Stash(self.device)
@@ -39,21 +39,21 @@ class Worker:
         raise NotImplementedError
 
     def listen(self) -> stores.Address:
-        self._store, address = stores.open_store(self.seat.host, self._timeout_s)
+        self._store, address = stores.open_store(self.info.host, self._timeout_s)
         return address
 
     def start(self, address: stores.Address) -> str | None:
         """Join the other ranks and load. Gives the reason if this model cannot be packed."""
-        seat, timeout = self.seat, self._timeout_s
-        os.environ.update(RANK=str(seat.rank), WORLD_SIZE=str(seat.size), LOCAL_RANK="0")
+        info, timeout = self.info, self._timeout_s
+        os.environ.update(RANK=str(info.rank), WORLD_SIZE=str(info.size), LOCAL_RANK="0")
         if self.device.type == "cuda":
             allocator.prefer_expansion()
             torch.cuda.set_device(self.device)
         dist.init_process_group(
             "nccl" if self.device.type == "cuda" else "gloo",
             store=stores.join_store(address, timeout),
-            rank=seat.rank,
-            world_size=seat.size,
+            rank=info.rank,
+            world_size=info.size,
             timeout=timedelta(seconds=2 * timeout),  # The driver's report of a stall comes first.
         )
         size = self.config.actor.sequence_parallel
@@ -74,7 +74,7 @@ class Worker:
     @property
     def leads(self) -> bool:
         """Ranks that share a micro-batch compute the same results; the first reports them."""
-        return self.seat.rank % self.config.actor.sequence_parallel == 0
+        return self.info.rank % self.config.actor.sequence_parallel == 0
 
     def forward(self, samples: Batch, payloads: list[Payload]) -> tuple[Tensor, ...]:
         rows = [

@@ -10,7 +10,7 @@ import psutil
 import ray
 
 from rlhf.rollout.engines import Sampling
-from rlhf.rollout.replica import Order
+from rlhf.rollout.replica import GroupRequest
 from rlhf.rollout.stop_strings import StopStrings
 
 ENGINE_PROCESSES = ("VLLM::EngineCor", "sglang::schedul")
@@ -50,8 +50,8 @@ def _sync_in_flight(run):
     folder, replicas = Path(run.config.run.dir), run.replicas
     run.actor.wait(run.actor.call("export", folder / "updated", None))
     sampling = Sampling(run.config.rollout.temperature, 1.0, 0)
-    order = Order(0, run.rollout.prompts[0], 4, sampling, (0,), 0)
-    call = replicas.on(0, "generate", order, bulk=True)
+    request = GroupRequest(0, run.rollout.prompts[0], 4, sampling, (0,), 0)
+    call = replicas.on(0, "generate", request, bulk=True)
     replicas.wait([replicas.on(0, _pause_soon)])
     run.sync()
     replicas.wait([call])

@@ -56,7 +56,7 @@ def stall(run):
 
         time.sleep(3600)
 
-    run.actor.site.calls.stall_s = 2
+    run.actor.cluster.calls.stall_s = 2
     run.actor.wait(run.actor.call(freeze))
 
 
@@ -139,7 +139,7 @@ def loss_raises(run):
 @with_step_3
 def replica_freezes(run):
     os.kill(run.replicas.wait(run.replicas.call(replica_pid))[0], signal.SIGSTOP)
-    run.actor.site.calls.stall_s = 10
+    run.actor.cluster.calls.stall_s = 10
     learn(run, 3)
 
 

@@ -20,8 +20,8 @@ def masters(worker):
 
 
 def set_budget(run, tokens):
-    for feeder in run._parts.learner.feeders.values():
-        feeder._layout = (feeder._layout[0], tokens, feeder._layout[2])
+    for dispatcher in run._parts.learner.dispatchers.values():
+        dispatcher._layout = (dispatcher._layout[0], tokens, dispatcher._layout[2])
 
 
 def surplus_bytes(payload):
@@ -67,8 +67,8 @@ def gradients(run):
 def last_logprobs(run):
     """The standard loop; then one sample's log-probs under the trained actor and its base."""
     loop.train(run)
-    sample = run.rollout.harvest.kept[0]
-    run._parts.learner.feeders["actor"].annotate([sample], "actor")
+    sample = run.rollout.generated.kept[0]
+    run._parts.learner.dispatchers["actor"].annotate([sample], "actor")
     (payload,) = fetch(run.annotate([sample]))
     record = {name: payload[name].tolist() for name in ("ids", "mask", "actor")}
     record["base"] = payload["reference_logprobs"].tolist()

@@ -64,9 +64,9 @@ def each_fault(run):
             action()
         except RunError as error:
             errors[name] = str(error)
-        while run.actor.site.calls.open:
+        while run.actor.cluster.calls.open:
             try:
-                run.actor.wait(list(run.actor.site.calls.open))
+                run.actor.wait(list(run.actor.cluster.calls.open))
             except RunError:
                 continue
 
@@ -87,7 +87,7 @@ def each_fault(run):
     run.replicas.wait([run.replicas.on(1, skip_in_loader, "up_proj")])
     expect_error("ignored", run.sync)
     run.replicas.wait([run.replicas.on(1, skip_in_loader, "no tensor's name")])
-    calls, watched = run.actor.site.calls, []
+    calls, watched = run.actor.cluster.calls, []
     watch, calls.watch = calls.watch, lambda *args: watched.append(args[2]) or watch(*args)
     run._parts.syncer.sync(1)
     errors["calls"] = sorted(watched), len(run._parts.syncer._buckets)

@@ -16,7 +16,7 @@ from rlhf.models import Shape
 from rlhf.planning.plan import make_plan
 from rlhf.runtime import connect, environment, survey
 from rlhf.runtime.calls import Calls
-from rlhf.runtime.groups import Site, WorkerGroup
+from rlhf.runtime.groups import ClusterContext, WorkerGroup
 from rlhf.runtime.reservation import Reservation
 
 SHAPE = Shape({}, 10**6, 2, 128, 256, 4, 2, 32, 320, 2048)
@@ -34,12 +34,12 @@ def bind(overrides, logs):
     shapes = {"actor": SHAPE, "reference": SHAPE}
     plan = survey.when_ready(lambda nodes: make_plan(config, nodes, shapes), 30, print)
     reservation = Reservation(plan.layout, cuda=False)
-    site = Site(
+    cluster = ClusterContext(
         reservation, Calls(120), environment.for_workers(config.cluster.env, False), logs, False
     )
     bundles = {role: [[b] for b in found] for role, found in plan.layout.trainers.items()}
     groups = [
-        WorkerGroup(site, role, b)
+        WorkerGroup(cluster, role, b)
         for role, b in (bundles | {"rollout": plan.layout.replicas}).items()
     ]
     seen = {g.role: ray.get([h.__ray_call__.remote(look) for h in g.handles]) for g in groups}

@@ -41,7 +41,7 @@ def test_bundles_ranks_and_masks(eight_gpus):
     split, shared, everything = json.loads(printed.splitlines()[-1])
     devices = {"indices": ["2", "4", "7", "10"], "uuids": sorted(UUIDS)}
 
-    def seats(seen, role):
+    def members(seen, role):
         return [(worker["node"], worker["CUDA_VISIBLE_DEVICES"]) for worker in seen[role]]
 
     def ranks(node):
@@ -52,15 +52,15 @@ def test_bundles_ranks_and_masks(eight_gpus):
 
     home, other = split["actor"][0]["node"], split["rollout"][0]["node"]
     assert home != other
-    assert (seats(split, "actor"), seats(split, "rollout")) == (ranks(home), replicas(other))
+    assert (members(split, "actor"), members(split, "rollout")) == (ranks(home), replicas(other))
     home = shared["actor"][0]["node"]
-    assert (seats(shared, "actor"), seats(shared, "rollout")) == (ranks(home), replicas(home))
+    assert (members(shared, "actor"), members(shared, "rollout")) == (ranks(home), replicas(home))
     first, second = (everything["actor"][rank]["node"] for rank in (0, 4))
-    assert seats(everything, "actor") == ranks(first) + ranks(second)
-    assert seats(everything, "rollout") == replicas(first) + replicas(second)
+    assert members(everything, "actor") == ranks(first) + ranks(second)
+    assert members(everything, "rollout") == replicas(first) + replicas(second)
     assert [seen["free_gpus"] for seen in (split, shared, everything)] == [0, 4, 0]
     for seen in (split, shared, everything):
-        assert seats(seen, "reference") == seats(seen, "actor")
+        assert members(seen, "reference") == members(seen, "actor")
         for worker in (*seen["actor"], *seen["reference"], *seen["rollout"]):
             assert worker.items() >= (variables | {"MINE": "é"}).items()
             assert "hf_secret" not in worker["runtime_env"]

@@ -1,7 +1,7 @@
 """Calls the `Receiver` in each of SGLang's scheduler processes.
 
 The one hook that hands a function the model is a custom weight loader, which takes only tensors
-and gives nothing back. So the call and its results travel in files, and the loader is the bell.
+and gives nothing back. So the call and its results travel in files, and the loader triggers it.
 """
 
 import functools
