@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rlhf.checkpoints import export, shards, store
 from rlhf.errors import InputError
+from rlhf.launch import hub
 from rlhf.models import DTYPES, Source
 from rlhf.plugins import require
 from rlhf.training import lora
@@ -40,6 +41,13 @@ def write(checkpoint: store.Checkpoint, out: Path, source: Source, dtype: str) -
     export.write(out, source, shapes, weights, identity["data.chat_template"])
 
 
+def _base_model(checkpoint: store.Checkpoint) -> str:
+    """A hub model is taken at the commit that the run trained from."""
+    path = checkpoint.state["model"]
+    commit = checkpoint.state["identity"].get(f"commit of {path}")
+    return hub.Snapshot("--model", path, commit).whole() if commit else path
+
+
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser("python -m rlhf.export", description=__doc__)
     parser.add_argument("checkpoint", help="a step-N folder or URL")
@@ -52,7 +60,7 @@ def main(arguments: list[str]) -> int:
         if given.out.exists() and (given.out.is_file() or any(given.out.iterdir())):
             raise InputError(f"{given.out} is not empty: name a new folder")
         checkpoint = store.read(given.checkpoint.rstrip("/"))
-        path = given.model or checkpoint.state["model"]
+        path = given.model or _base_model(checkpoint)
         write(
             checkpoint,
             given.out.resolve(),

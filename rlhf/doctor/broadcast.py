@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from rlhf.doctor.findings import Finding
 from rlhf.doctor.software import some, split, spread
 from rlhf.errors import RunError
-from rlhf.runtime.calls import log_tail
 from rlhf.runtime.groups import WorkerGroup
 
 BUFFERS = 4
@@ -25,7 +24,7 @@ def check(
     remedy = remedies(backend, settings[0], len(set(homes)), len(homes))
     sent = group.wait(group.call("fill", BUFFERS, BUFFER_BYTES[backend]))[0]
     calls = group.cluster.calls
-    calls.stall_s, calls.stacks = limit_s, lambda members: log_tail(members[0], 10)
+    calls.stall_s = limit_s
     try:
         timeout_s = 4 * limit_s  # The driver's report of a stall comes first.
         (address,) = group.wait([group.on(0, "listen", timeout_s)])

@@ -41,8 +41,9 @@ def model(tmp_path_factory):
 
 @pytest.fixture
 def train(small, model, tmp_path):
-    def run(*overrides, folder="run"):
-        result = nodes.train(tmp_path / folder, *small, f"model.path={model}", *overrides)
+    def run(*overrides, expect=0):
+        settings = *small, f"model.path={model}", *overrides
+        result = nodes.train(tmp_path / "run", *settings, expect=expect)
         print(result.output, result.steps[-1])
         assert "on cuda" in result.output and "pads its samples" not in result.output
         return result
@@ -190,8 +191,10 @@ def test_sync_between_gpus(train, two_gpus, layout):
 
 def test_memory_is_flat_over_50_syncs_with_sleep(train):
     loop = f"run.loop={PLUGINS}/gpu.py:watch_memory"
-    settings = "placement.sleep=true", "run.steps=50", "run.save_every=20", "actor.lr=1e-4"
-    steps = train(*VLLM, loop, *settings).steps
+    settings = "placement.sleep=true", "run.steps=51", "run.save_every=20", "actor.lr=1e-4"
+    result = train(*VLLM, loop, *settings, expect=1)
+    steps = result.steps
+    assert (result.folder / "checkpoints/step-50/state.json").exists(), "the error lost steps"
     for name in ("actor_awake_gib", "actor_asleep_gib", "memory/rollout_gib"):
         print(name, steps[9][name], steps[-1][name])
         assert steps[-1][name] == pytest.approx(steps[9][name], rel=0.02)

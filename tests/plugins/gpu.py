@@ -14,7 +14,10 @@ def held_gib(worker):
 
 
 def watch_memory(run):
+    """Fails in the last step, while the engine is awake and the actor is swapped out."""
     for step in run.steps():
+        if step == run.config.run.steps:
+            raise ValueError("the loop gives up")
         for batch in run.rollout.batches(step):
             run.learn(run.advantages(run.annotate(batch)))
         run.update()
