@@ -57,7 +57,7 @@ def names_prompt(names: Iterable[str], config: DataConfig) -> bool:
 
 
 @dataclass
-class Layout:
+class ColumnLayout:
     prompt: Field
     answer: Field | None
     system: Field | None
@@ -80,7 +80,7 @@ class Layout:
         return row
 
 
-def find_layout(table: Table, config: DataConfig) -> Layout:
+def find_layout(table: Table, config: DataConfig) -> ColumnLayout:
     hidden = set(map(fold, config.hidden_columns))
     visible = {fold(column): (column,) for column in table.columns if fold(column) not in hidden}
     slots = _slots(table, config, hidden)
@@ -108,7 +108,7 @@ def find_layout(table: Table, config: DataConfig) -> Layout:
     taken = [prompt, answer, *slots.values()]
     systems = [visible[name] for name in SYSTEM_NAMES if name in visible]
     system = next((field for field in systems if field not in taken), None)
-    return Layout(prompt, answer, system, None if extra in taken else extra, slots)
+    return ColumnLayout(prompt, answer, system, None if extra in taken else extra, slots)
 
 
 def _slots(table: Table, config: DataConfig, hidden: set[str]) -> dict[str, Field]:

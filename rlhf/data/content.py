@@ -5,7 +5,7 @@ from typing import Any
 from rlhf.config.inputs import DataConfig
 from rlhf.data import messages, template
 from rlhf.data.arrow import without_padding
-from rlhf.data.columns import Layout, fold, is_blank, pick
+from rlhf.data.columns import ColumnLayout, fold, is_blank, pick
 from rlhf.data.table import Row
 from rlhf.errors import InputError
 from rlhf.samples import Messages
@@ -18,7 +18,7 @@ def continues(config: DataConfig) -> bool:
 class Builder:
     """Builds the prompts of one table. The caller adds file and row to an error."""
 
-    def __init__(self, layout: Layout, config: DataConfig, chat: bool, padded: bool) -> None:
+    def __init__(self, layout: ColumnLayout, config: DataConfig, chat: bool, padded: bool) -> None:
         self._layout, self._config, self._chat, self._padded = layout, config, chat, padded
         self._holds_replies = fold(layout.prompt[-1]) not in ("prompt", "context_messages")
         """In a column that is named as a prompt, a last reply may be one to go on from."""

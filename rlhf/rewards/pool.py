@@ -12,7 +12,7 @@ from rlhf.config.inputs import RewardConfig
 from rlhf.errors import InputError, RunError
 from rlhf.rewards.process import Process
 from rlhf.rewards.results import Outcome, failures, timed_out
-from rlhf.rewards.signatures import Call, TrainerState
+from rlhf.rewards.signatures import RewardCall, TrainerState
 from rlhf.rewards.specs import terms
 from rlhf.rewards.totals import Part, Score, add_up, fault
 
@@ -121,7 +121,7 @@ class RewardPool:
             self._styles = await next(iter(self._processes)).ready()
         style = self._styles[reward]
         calls = [
-            Call(
+            RewardCall(
                 reward,
                 prompt.content,
                 prompt.answer,
@@ -144,7 +144,7 @@ class RewardPool:
         name = term.name if len(self._terms) > 1 else ""
         return [Part(f"reward.function={term.spec}", name, term.weight, one) for one in outcomes]
 
-    async def _call_alone(self, calls: list[Call]) -> list[Outcome]:
+    async def _call_alone(self, calls: list[RewardCall]) -> list[Outcome]:
         """Send all calls at once. Each one's time starts when the one before it is answered."""
         outcomes: list[Outcome] = []
         replies: dict[int, asyncio.Future[list[Outcome] | None]] = {}
@@ -174,7 +174,7 @@ class RewardPool:
             self._idle.put_nowait(process)
         return outcomes
 
-    async def _call_shared(self, call: Call) -> list[Outcome]:
+    async def _call_shared(self, call: RewardCall) -> list[Outcome]:
         async with self._in_flight:
             if self._shared is None or not self._shared.alive:
                 self._shared = self._start(shared=True)

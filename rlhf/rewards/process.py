@@ -19,7 +19,7 @@ from typing import Any
 from rlhf.config.inputs import RewardConfig
 from rlhf.errors import InputError
 from rlhf.rewards.results import Outcome
-from rlhf.rewards.signatures import Call
+from rlhf.rewards.signatures import RewardCall
 from rlhf.rewards.specs import terms
 
 _START_LIMIT_S = 600
@@ -74,7 +74,7 @@ class Process:
         self.kill()
         raise InputError(reply or f"reward.function: importing {', '.join(self._specs)} {cause}")
 
-    def submit(self, call: Call) -> "asyncio.Future[list[Outcome] | None]":
+    def submit(self, call: RewardCall) -> "asyncio.Future[list[Outcome] | None]":
         """The result is None if the process ends first."""
         number = next(self._numbers)
         reply = self._expect(number)

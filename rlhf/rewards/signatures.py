@@ -20,7 +20,7 @@ class TrainerState:
 
 
 @dataclass
-class Call:
+class RewardCall:
     """What one call of one reward is told: a row, and one completion or a whole group."""
 
     reward: int
@@ -40,7 +40,7 @@ Arguments = tuple[dict[str, Any], dict[str, Any]]
 """What a function gets only if it names it, and what `**kwargs` gets too."""
 
 
-def _native(call: Call) -> Arguments:
+def _native(call: RewardCall) -> Arguments:
     question = call.content
     if not isinstance(question, str):
         users = [message for message in question if message["role"] == "user"]
@@ -57,7 +57,7 @@ def _native(call: Call) -> Arguments:
     return named, call.columns
 
 
-def _verl(call: Call) -> Arguments:
+def _verl(call: RewardCall) -> Arguments:
     return call.columns, {
         "data_source": call.columns.get("data_source"),
         "solution_str": call.completions[0],
@@ -66,7 +66,7 @@ def _verl(call: Call) -> Arguments:
     }
 
 
-def _verl_batch(call: Call) -> Arguments:
+def _verl_batch(call: RewardCall) -> Arguments:
     (columns, one), count = _verl(call), len(call.completions)
     return {name: [value] * count for name, value in columns.items()}, {
         "data_sources": [one["data_source"]] * count,
@@ -76,7 +76,7 @@ def _verl_batch(call: Call) -> Arguments:
     }
 
 
-def _trl(call: Call) -> Arguments:
+def _trl(call: RewardCall) -> Arguments:
     completions: list[Any] = call.completions
     if not isinstance(call.content, str):
         completions = [[{"role": "assistant", "content": text}] for text in completions]
@@ -92,7 +92,7 @@ def _trl(call: Call) -> Arguments:
     }
 
 
-def _openrlhf(call: Call) -> Arguments:
+def _openrlhf(call: RewardCall) -> Arguments:
     return {}, {
         "queries": call.queries,
         "prompts": call.prompt_texts,
@@ -124,7 +124,7 @@ class Reward:
         self.reads_queries = self._style is _openrlhf
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
 
-    def __call__(self, call: Call) -> Any:
+    def __call__(self, call: RewardCall) -> Any:
         on_request, rest = self._style(call)
         # The standard arguments win over columns of the same name.
         offered = rest | on_request if self._style is _native else on_request | rest

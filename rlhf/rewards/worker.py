@@ -16,11 +16,11 @@ from rlhf.errors import InputError
 from rlhf.plugins import load_function
 from rlhf.rewards import answers, keeper, results
 from rlhf.rewards.results import Outcome
-from rlhf.rewards.signatures import Call, Reward
+from rlhf.rewards.signatures import Reward, RewardCall
 from rlhf.rewards.specs import is_url
 
 
-class Worker:
+class RewardRunner:
     def __init__(self, channel: socket.socket) -> None:
         self._channel = channel
         self._requests: BinaryIO = channel.makefile("rb")
@@ -59,7 +59,7 @@ class Worker:
                 request = await asyncio.to_thread(pickle.load, self._requests)
                 tasks.create_task(self._answer(*request))
 
-    async def _answer(self, number: int, call: Call) -> None:
+    async def _answer(self, number: int, call: RewardCall) -> None:
         deadline = asyncio.timeout(self._timeout_s)
         try:
             async with deadline:
@@ -87,7 +87,7 @@ class Worker:
         built_in = {"exact": answers.exact, "gsm8k": answers.gsm8k}
         return Reward(load_function(spec, "reward.function", built_in))
 
-    def _read(self, call: Call, result: Any) -> list[Outcome]:
+    def _read(self, call: RewardCall, result: Any) -> list[Outcome]:
         may_abstain = self._rewards[call.reward].may_abstain
         return call.log.add_to(results.read(result, len(call.completions), may_abstain))
 
@@ -95,7 +95,7 @@ class Worker:
         self._channel.sendall(json.dumps([number, reply]).encode() + b"\n")
 
 
-def _describe(call: Call, error: BaseException) -> list[Outcome]:
+def _describe(call: RewardCall, error: BaseException) -> list[Outcome]:
     if isinstance(error, InputError):
         return results.failures(len(call.completions), str(error), misuse=True)
     frames = traceback.extract_tb(error.__traceback__)
@@ -112,6 +112,6 @@ if __name__ == "__main__":
     parent.set_inheritable(False)
     keeper.fork_worker(parent)
     try:
-        Worker(parent).serve()
+        RewardRunner(parent).serve()
     except* (EOFError, ConnectionError):
         os._exit(0)
