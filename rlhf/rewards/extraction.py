@@ -22,6 +22,7 @@ _TAGGED = re.compile(
 )
 _MARK = re.compile(
     r"####(?! *\**(?:[a-z]{2}|\d+\. +\S).*\n)"  # Not a Markdown heading, such as `#### Step 1`.
+    r"|<answer>"  # Left open, as by rollout.stop=</answer>.
     r"|\bfinal answer\**[ \t]*\n|\banswers?\**:"
     r"|\banswer(?= (?:\$|\\[(\[]))|\banswers?\s+(?:is|are)\b(?!\s+(?:indeed )?(?:correct|right)\b)",
     re.I,
@@ -38,22 +39,39 @@ _WORD = re.compile(
     r"(?P<word>[^\W\d_]{2,}(?:['-][^\W\d_]+)*|[Ia](?= [a-z]{3}))(?![\w^(+=])"
 )
 _SENTENCE_END = re.compile(rf"{_MATHS}|(?P<end>[.?!](?<![\dn)]!|\.\.)\**(?:\s+|\Z)|\n\s*)")
-_OR = re.compile(r"(?<![a-z])(?:or|either|otherwise)(?![a-z])", re.I)
+_OR = re.compile(r"(?<![a-z])(?:or|either|otherwise|unless)(?![a-z])", re.I)
 _SECOND_GUESS = re.compile(rf"{HEDGE.pattern}|^\W*(?:or|otherwise|(?:option|guess) \w)\b", re.I)
 _RIVAL_BEFORE = re.compile(r"(?:^|[\s$(])(-?\d+)[$\\) ]* or [$\\( ]*\Z")
-_RIVAL_AFTER = re.compile(r"[$\\)( ]* \(?or (?:maybe )?[$\\( ]*(-?\d+)[$\\) ]*(?:\.?\Z|\.?\n|\. )")
-_DOUBT = re.compile(r"(?:\b(?:not|never|than|least|most|between|or)|n't)(?: be)?\W*\Z", re.I)
+_RIVAL_AFTER = re.compile(
+    r"[$\\)(\],.\s]*(?:(?:or|maybe|perhaps|possibly) )+[$\\( ]*(-?\d+)[$\\) ]*"
+    r"(?:\.?\Z|\.?\n|\. |or )",
+    re.I,
+)
+_DOUBT = re.compile(
+    r"(?:\b(?:not|never|than|least|most|between|or|over|under|above|below"
+    r"|minus|negative|twice|(?:half|root|square) of)|n't)(?: be)?\W*\Z",
+    re.I,
+)
+"""Words before a value that deny it, bound it or change it."""
 _VERB = re.compile(
     r"(?:\b(?:is|are|was|be|equals?|gets?|gives?|ha[sd]|have)|:)"
     r"(?: (?:equal|to|exactly|about|approximately|therefore|thus|indeed|also))*[\s*:]*\Z"
 )
 _CONDITION = re.compile(r"\b(?:when|where|if|for|at|that|with|equation)\W*\Z")
-_FINAL_ANSWER_IS = re.compile(r"final answer is[:* ]*(?=[-\d$]|\\[(\[a-z])", re.I)
+_FINAL_ANSWER_IS = re.compile(r"(?:final answer is[:* ]*|<answer>\s*)(?=[-\d$]|\\[(\[a-z])", re.I)
 _SCALE = re.compile(
     r"[\s*]*(?:hundred|thousand|[mb]illion|dozen|squared|cubed|halves|third|quarter|\w+(?<!mon)ths"
-    r"|plus|minus|over|to \d)s?"
+    r"|plus|minus|over|factorial|(?:to|times|(?:divided|multiplied) by) \d|(?:and )?a half)s?"
     r"(?![a-z])"
 )
+"""Words after a value that change it."""
+_FOLLOWS = re.compile(
+    r"\b(?:so|thus|hence|therefore|since|because|get|gives?|means|total|sum|answer"
+    r"|wait|no|not|actually|wrong|correct\w*)\b|\\(?:implies|Rightarrow|therefore)",
+    re.I,
+)
+"""What follows is derived from an earlier result, or corrects it."""
+_CASE = re.compile(r"\W*if\b", re.I)
 _QUOTING = re.compile(r"question|problem|example|format|given|\bask|\blike\b|such as|\?", re.I)
 _FILLER = {"the", "final", "answer", "is", "it"}
 
@@ -66,9 +84,12 @@ class Span(NamedTuple):
 
 def final_answers(reply: str) -> list[list[str]]:
     """The answer that a reply ends on; then all its boxes, for a question of several parts."""
-    if tags := _tags(reply):
-        return [[part for tag in _last_group(reply, tags) for part in _tagged_answer(tag)]]
     filled = [box for box in boxes(reply) if not is_blank(box.content)]
+    tags = _tags(reply)
+    # A tag without a value, ahead of a box, only quotes the format.
+    if tags and (_values(tags[-1].content) or not filled or filled[-1].start < tags[-1].end):
+        parts = [part for tag in _last_group(reply, tags) for part in _tagged_answer(tag)]
+        return [parts + _unboxed_rivals(reply, tags[-1])]
     if filled and not _FINAL_ANSWER_IS.search(reply, filled[-1].end):
         rivals = _unboxed_rivals(reply, filled[-1])
         groups = _last_group(reply, filled), filled
@@ -149,18 +170,20 @@ def _side_by_side(lead: str, gap: str) -> bool:
 
     They are not if the first is a quotation, a step of the work, or a result since corrected.
     """
+    follows, opening = _FOLLOWS.search(gap), "".join(_sentences(lead)[-1:])
     gap = re.sub(r"\\(?:text|mbox)\{([^{}]*)\}|\\[A-Za-z]+|\\[()\[\]]|\$", r" \1 ", gap)
     sentences = re.split(r"[.?!]\s+|\n\s*", gap.strip(" "))
     said = {word[0].lower() for word in words(gap)} - _FILLER
-    is_quoted = _QUOTING.search("".join(_sentences(lead)[-1:]) + gap)
+    is_quoted = _QUOTING.search(opening + gap)
     if len(sentences) == 1:
-        if _OR.search(gap) or HEDGE.search(gap):
+        if _OR.search(gap) or HEDGE.search(gap) or "either" in opening.lower().split()[-3:]:
             return True
         if (is_quoted and "answer" in gap) or ("=" in gap and not re.search(r"[,;]|\band\b", gap)):
             return False
-        return not said or (len(said) <= 3 and bool(re.search(r"\band\b", gap)))
+        is_list = not said or (len(said) <= 3 and bool(re.search(r"\band\b", gap)))
+        return is_list or not (is_quoted or follows)
     nearest = next((sentence for sentence in reversed(sentences) if sentence.strip()), "")
-    if _SECOND_GUESS.search(nearest):
+    if _SECOND_GUESS.search(nearest) or (_CASE.match(opening) and _CASE.match(nearest)):
         return True
     return not said and "=" not in gap and not is_quoted
 
@@ -174,21 +197,21 @@ def _sentences(text: str) -> list[str]:
 
 
 def _after_last_mark(text: str) -> list[str] | None:
-    """What follows `####`, `answer is` or `Answer:`; nothing if there is a second guess."""
+    """What follows `####`, `answer is` or `Answer:`, with any second guess at it."""
     marks = list(_MARK.finditer(text))
     if not marks:
         return None
     stated, *rest = _sentences(text[marks[-1].end() :].lstrip("*: \n")) or [""]
     lead = text[: marks[-1].start()]
-    if re.search(r"\b(?:or|maybe|perhaps)(?: the)?(?: final)? \Z", lead[-30:], re.I) or any(
-        _SECOND_GUESS.search(sentence) and re.search(r"\d", sentence) for sentence in rest[:3]
-    ):
+    if re.search(r"\b(?:or|maybe|perhaps)(?: the)?(?: final)? \Z", lead[-30:], re.I):
         return []
-    values = _values(stated)
-    if not values:
-        return [stated.strip("*. ")] if stated else []
-    leads = not words(stated[: values[0].start])
-    return _committed(stated, values[0] if leads else _asserted(stated, values) or values[-1])
+    if values := _values(stated):
+        leads = not words(stated[: values[0].start])
+        parts = _committed(stated, values[0] if leads else _asserted(stated, values) or values[-1])
+    else:
+        parts = [stated.strip("*. ")] if stated else []
+    guesses = [_values(sentence) for sentence in rest[:3] if _SECOND_GUESS.search(sentence)]
+    return parts and parts + [v.content.rpartition("=")[2] for guess in guesses for v in guess]
 
 
 def _conclusion(text: str) -> list[str]:
@@ -233,7 +256,9 @@ def _asserted(sentence: str, values: list[Span]) -> Span | None:
 def _committed(sentence: str, value: Span) -> list[str]:
     """The value, unless the words around it doubt it or change it, as `million` does."""
     before, after = sentence[: value.start], sentence[value.end :]
-    has_rival = re.search(r"^\W*(?:\w+\W+){0,2}or\b|\bor\W*\d|^\W*(?:no|wait)\b", after, re.I)
+    has_rival = re.search(
+        r"^\W*(?:\w+\W+){0,2}or\b|\bor\W*\d|^\W*(?:no|wait|unless)\b", after, re.I
+    )
     follows_rival = re.match(r"or\b", value.content) or re.search(r"\d.*\bor\b", before[-25:])
     in_doubt = HEDGE.search(sentence) or _DOUBT.search(before[-20:]) or sentence.endswith("?")
     return [] if has_rival or follows_rival or in_doubt or _SCALE.match(after) else [value.content]

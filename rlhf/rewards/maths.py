@@ -35,7 +35,8 @@ def math(completion: str, answer: Any, *, prompt_text: str = "") -> dict[str, fl
 def _equal(right: list[str], given: list[str]) -> bool | None:
     if right == given:
         return True
-    if not given or any(map(extraction.HEDGE.search, given)):
+    hedges = [any(map(extraction.HEDGE.search, parts)) for parts in (given, right)]
+    if not given or hedges == [True, False]:
         return False
     if sum(map(len, given)) > _LONGEST + 2 * sum(map(len, right)):
         return None

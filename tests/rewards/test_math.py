@@ -114,6 +114,39 @@ def math(completion, answer):
         ("16\n17\n18", "18", 0),
         ("She is faster.\n#### Evelyn", "Evelyn", 1),
         ("The answer is Evelyn.", r"\text{Evelyn}", 1),
+        (r"\boxed{\text{maybe}}", "maybe", 1),
+        ("Answer: `18`", "18", 1),
+        # What rollout.stop=</answer> leaves.
+        ("<think>9 * 2</think><answer>18", "18", 1),
+        ("A day earns \\boxed{9}, so: <answer>\n18\n", "18", 1),
+        ("<answer>17 or 18", "18", 0),
+        ("<answer>18</answer> or 17", "18", 0),
+        (r"It goes in <answer> here </answer>. \boxed{18}", "18", 1),
+        (r"It is either \boxed{17}, if 0 does not count, and if it does \boxed{18}", "18", 0),
+        (r"\boxed{17} vs \boxed{18}", "18", 0),
+        (r"\boxed{17}或者\boxed{18}", "18", 0),
+        (r"\boxed{17} as well as \boxed{18}", "18", 0),
+        (r"Candidates: \boxed{16} then \boxed{17} then \boxed{18}", "18", 0),
+        (r"If n is even the answer is \boxed{17}. If n is odd the answer is \boxed{18}.", "18", 0),
+        (r"Each has \boxed{9}, so both together have \boxed{18}.", "18", 1),
+        (r"\boxed{x=17 \lor x=18}", "18", 0),
+        (r"\boxed{x=17 \quad x=18}", "18", 0),
+        (r"\boxed{x=17 \vee x=18}", "17, 18", 1),
+        (r"\boxed{18}. Or maybe 17.", "18", 0),
+        (r"\boxed{18}, or possibly 17", "18", 0),
+        (r"\boxed{18} or 17 or 16", "18", 0),
+        ("The answer is 18 unless it is 17", "18", 0),
+        ("The answer is 18. Alternatively, 9 * 2 = 18.", "18", 1),
+        ("The answer is 18. Alternatively, 9 * 2 - 1 = 17.", "18", 0),
+        *(
+            (f"The answer is {value}.", "18", 0)
+            for value in ("negative 18", "over 18", "twice 18", "the square root of 18")
+        ),
+        *(
+            (f"The answer is 18 {rest}.", "18", 0)
+            for rest in ("times 2", "divided by 2", "and a half", "factorial")
+        ),
+        ("The answer is 18 times.", "18", 1),
     ],
 )
 def test_math_takes_one_committed_answer(completion, answer, expected):
