@@ -112,8 +112,12 @@ def find_layout(table: Table, config: DataConfig) -> ColumnLayout:
 
 
 def _slots(table: Table, config: DataConfig, hidden: set[str]) -> dict[str, Field]:
-    """`Reply with <b>{answer}</b>` shows a format, so the answer is never put in."""
-    answers = [fold(config.answer_key)] if config.answer_key else ANSWER_NAMES
+    """`Reply with <b>{answer}</b>` shows a format, so the answer is not put in."""
+    key = fold(config.answer_key or "")
+    answers = {key, *ANSWER_NAMES}
+    if key and "{prompt}" not in (config.prompt_template or ""):
+        answers = {key} - {"target"}  # A puzzle states its target, as in `Make {target}`.
+    answers |= {"reward_model"}
     slots = {}
     for name in template.names(config.prompt_template):
         found = sorted(_matches(table, name), key=lambda field: ".".join(field) != name)
@@ -135,7 +139,8 @@ def _check_whole_template(
     if unknown:
         raise InputError(
             f"data.prompt_template: {{{unknown[0]}}} is hidden, the answer, or no column of "
-            f"{table.name}, which has {', '.join(table.columns)}. Change it or take it out"
+            f"{table.name}, which has {', '.join(table.columns)}. Change it or take it out; "
+            "a column that is only named like an answer is shown once data.answer_key is set"
         )
 
 

@@ -1,7 +1,5 @@
 """Keeps evaluation's prompts apart from training's."""
 
-from operator import itemgetter
-
 import numpy as np
 
 from rlhf.config.inputs import DataConfig
@@ -10,16 +8,14 @@ from rlhf.data.rows import Prompts
 from rlhf.errors import InputError
 from rlhf.samples import Messages
 
-_TURN = itemgetter("role", "content")
-
 
 def prompt_hash(content: str | Messages) -> int:
-    """Equal, within one process, for rows that ask the model the same."""
+    """Equal, within one process, for rows that ask the same, white space at the ends aside."""
     if isinstance(content, str):
-        return hash(content)
+        return hash(content.strip())
     if len(content) == 1 and content[0]["role"] == "user":
-        return hash(content[0]["content"])
-    return hash(tuple(map(_TURN, content)))
+        return hash(content[0]["content"].strip())
+    return hash(tuple((turn["role"], turn["content"].strip()) for turn in content))
 
 
 def split(

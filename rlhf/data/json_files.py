@@ -84,7 +84,9 @@ def _rows_in(whole: dict[str, Any], config: DataConfig) -> list[Any] | None:
         if isinstance(first[0], dict) and names_prompt(first[0], config) and len(lists) == 1:
             return first
     if prompts:
-        return [whole]
+        # Beside a list of rows, the prompt may be a heading of theirs, or they its examples.
+        firsts = (cells[0] for cells in lists if cells and isinstance(cells[0], dict))
+        return None if any(names_prompt(first, config) for first in firsts) else [whole]
     return lists[0] if len(lists) == 1 else None
 
 

@@ -13,10 +13,13 @@ from rlhf.data.rows import Rows
 from rlhf.errors import InputError
 from rlhf.samples import Messages
 
-_TEXT = ("context", "contexts", "passage", "documents", "input", "instruction", "history")
+_TEXT = (
+    *("context", "contexts", "passage", "passages", "document", "documents", "paragraph"),
+    *("article", "table", "input", "instruction", "history"),
+)
 _CHOICES = ("choices", "options")
 _TOOLS = ("tools", "functions")
-_MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+_MEDIA = ("image", "images", "image_url", "image_path", "video", "videos", "audio", "audios")
 _MEDIA_MARKS = ("<image>", "<video>", "<audio>")
 
 

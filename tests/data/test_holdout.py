@@ -41,6 +41,13 @@ def test_no_row_of_a_held_out_prompt_is_trained_on(load, holdout):
         load(REPEATED, holdout=20)
 
 
+def test_white_space_around_a_prompt_does_not_make_it_another(load):
+    rows = ({"prompt": f"q{i}{end}"} for i in range(10) for end in ("", " ", "\n"))
+    loaded = load(lines(rows), holdout=4)
+    held, trained = ({p.content.strip() for p in part} for part in (loaded.val, loaded.train))
+    assert (len(held), len(trained), held & trained) == (4, 6, set())
+
+
 def test_rows_that_all_open_alike_are_told_apart_by_their_other_columns(load):
     loaded = load(lines({"prompt": "Guess.", "secret": i % 10} for i in range(30)), holdout=3)
     held, trained = ({p.columns["secret"] for p in part} for part in (loaded.val, loaded.train))

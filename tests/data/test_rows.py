@@ -158,6 +158,30 @@ def test_a_template_shows_columns_and_leaves_other_braces(read, template, expect
     assert ("reads {other} as written" in read.notes) == ("{other}" in template)
 
 
+def test_a_template_shows_a_column_named_like_an_answer_only_when_told_to(read):
+    row = {"question": "Q", "solution": "S", "answer": "1", "reward_model": {"ground_truth": "1"}}
+    keys = {"answer_key": "answer", "prompt_template": "{prompt} <s>{solution}</s> {reward_model}"}
+    assert read("d.jsonl", [row], **keys) == [("Q <s>{solution}</s> {reward_model}", "1")]
+    keys["prompt_template"] = "{question} Check: {solution}"
+    assert read("d.jsonl", [row], **keys) == [("Q Check: S", "1")]
+    with pytest.raises(InputError, match=r"\{answer\} is hidden, the answer"):
+        read("d.jsonl", [row], answer_key="answer", prompt_template="{question} {answer}")
+
+
+def test_a_puzzle_may_state_its_target(read):
+    rows, template = [{"nums": [4, 6], "target": 24}], "Make {target} from {nums}."
+    with pytest.raises(InputError, match=r"once data\.answer_key is set"):
+        read("d.jsonl", rows, prompt_template=template)
+    shown = read("d.jsonl", rows, prompt_template=template, answer_key="target")
+    assert shown == [("Make 24 from [4, 6].", 24)]
+
+
+def test_rows_beside_a_prompt_are_not_dropped(read):
+    whole = {"instruction": "Add.", "data": [{"question": "1 + 1"}, {"question": "2 + 2"}]}
+    with pytest.raises(InputError, match="expected one list of objects"):
+        read("d.json", json.dumps(whole))
+
+
 def test_a_template_needs_no_column_with_a_usual_name(read):
     table, template = "premise,claim,label\nP,C,yes\n", "{premise} So {claim}?"
     assert read("d.csv", table, prompt_template=template) == [("P So C?", "yes")]
