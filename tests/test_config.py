@@ -42,8 +42,15 @@ def test_evaluating_a_users_rows_inherits_nothing():
     expected = Config()
     expected.data.val, expected.reward.function, expected.run.steps = "test.jsonl", "math", 0
     assert compose(["data.val=test.jsonl", "reward.function=math", "run.steps=0"]) == expected
-    with pytest.raises(InputError, match=r"no data\.train"):
-        compose(["data.val=test.jsonl"])
+
+
+@pytest.mark.parametrize("more", [[], ["run.steps=0", "run.loop=mine.py:loop"]])
+def test_the_quick_start_trains_beside_a_users_held_out_rows_with_a_warning(more):
+    notes = []
+    data = compose(["data.val=test.jsonl", *more], notes.append).data
+    assert (data.train, data.val) == (compose([]).data.train, "test.jsonl")
+    assert notes[-1].startswith("Warning: data.val") and "run.steps=0" in notes[-1]
+    assert compose(["data.val=${data.train}", *more]).data.val == data.train
 
 
 def test_a_users_model_is_told_that_it_gets_the_quick_start():

@@ -42,19 +42,21 @@ def compose(arguments: list[str], say: Callable[[str], None] = lambda text: None
     recipe = _read_recipe(str(overrides.pop("recipe"))) if "recipe" in overrides else {}
     _refuse_mixed_algorithms(recipe, overrides)
     settings, inherited = recipe | overrides, {}
-    if settings.get("data.train") is None and settings.get("data.val") is None:
+    own_val = settings.get("data.val") is not None
+    if settings.get("data.train") is None:
         settings.pop("data.train", None)
-        inherited = _quick_start(settings)
+        if not (own_val and only_evaluates(_build(dict(settings)))):
+            inherited = _quick_start(settings)
     config = _build(inherited | settings)
-    if config.data.train is None and not only_evaluates(config):
-        raise InputError(
-            "data.val is set, but there is no data.train to train on. Set that too; or add "
-            "run.steps=0, with no run.loop or data.epochs, to evaluate alone"
-        )
     check(config)
     if inherited:
         shown = [f"{key}={value}" for key, value in inherited.items() if key not in DATA_FILES]
         say(f"No data.train is set, so this is the quick-start task, with {', '.join(shown)}")
+    if inherited and own_val:
+        say(
+            "Warning: data.val is scored under the quick start's settings, while that task is "
+            "trained. To evaluate alone, set run.steps=0, with no run.loop or data.epochs"
+        )
     return config
 
 
