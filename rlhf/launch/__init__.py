@@ -91,7 +91,9 @@ def _with_restarts(
     shown = environment.without_secrets(asdict(config))
     resumed = folders.resume_point(config, folder, store, task.identity, say)
     folders.check_visible(plan, folder, store, task.worker_files)
-    starts.record(shown, folder, resumed, say)
+    if resumed:
+        starts.tell_changes(resumed, folder, shown, task.digests, say)
+    starts.record(shown, folder, resumed)
     while True:
         try:
             return _attempt(config, task, plan, folder, resumed, stop, restarts)
@@ -162,6 +164,7 @@ def _train(context: start.Context, resumed: Checkpoint | None) -> list[Path]:
     facts = {
         "model": os.path.abspath(model) if os.path.isdir(model) else model,
         "identity": task.identity,
+        "digests": task.digests,
         "config": environment.without_secrets(asdict(config)),
     }
     steps = Steps(config, parts, facts)

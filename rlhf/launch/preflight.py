@@ -55,6 +55,8 @@ class Task:
     preview: str
     identity: dict[str, Any]
     """What a resume must not change."""
+    digests: dict[str, str]
+    """Of what can be edited with no change to a key, so that a resume can tell."""
     worker_files: list[str]
     """Local paths that workers will open."""
 
@@ -115,7 +117,7 @@ def check(config: Config, models: Models, say: Callable[[str], None]) -> Task:
     preview = f"The first prompt ({first.origin}), with the answer {first.answer!r}:\n{text}"
     identity = _identity(config, models, loaded) | {"data.chat_template": renderer.template}
     algorithm, files = Algorithm(config.algorithm), _files(config, models)
-    return Task(algorithm, loop, models, loaded, preview, identity, files)
+    return Task(algorithm, loop, models, loaded, preview, identity, _digests(config, loaded), files)
 
 
 def check_engine(config: Config, plan: Plan) -> None:
@@ -213,11 +215,31 @@ def _fingerprint(models: Models, role: str) -> str:
     return f"weights {digest.hexdigest()[:16]}"
 
 
-def _files(config: Config, models: Models) -> list[str]:
+def _digests(config: Config, loaded: data.Data) -> dict[str, str]:
+    digests = {
+        file: hashlib.sha256(Path(file).expanduser().read_bytes()).hexdigest()
+        for file in _code_files(config, config.run.loop)
+    }
+    return digests | ({} if loaded.val is None else {"data.val": loaded.val.fingerprint})
+
+
+def _code_files(config: Config, *more_specs: str) -> list[str]:
+    """The user's Python files that workers import, and those of `more_specs`."""
     algorithm, rollout = config.algorithm, config.rollout
-    specs = [algorithm.loss, algorithm.advantage, rollout.episode or "", *rollout.tools]
+    specs = [
+        algorithm.loss,
+        algorithm.advantage,
+        rollout.episode or "",
+        *rollout.tools,
+        *more_specs,
+    ]
     files = [file for spec in specs if (file := spec.rpartition(":")[0]).endswith(".py")]
+    return [*files, *(rewards.files(config.reward) if config.reward.function else [])]
+
+
+def _files(config: Config, models: Models) -> list[str]:
+    files = _code_files(config)
     folders = [s.path for role, s in models.sources.items() if role not in models.snapshots]
     if (config.data.chat_template or "").endswith(".jinja"):
         files.append(str(config.data.chat_template))
-    return [*files, *folders, *(rewards.files(config.reward) if config.reward.function else [])]
+    return [*files, *folders]

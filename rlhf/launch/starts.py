@@ -37,13 +37,23 @@ def config_of(checkpoint: Checkpoint, folder: Path) -> dict[str, Any] | None:
     return checkpoint.state.get("config", first)
 
 
-def record(
-    config: dict[str, Any], folder: Path, resumed: Checkpoint | None, say: Callable[[str], None]
+def tell_changes(
+    resumed: Checkpoint,
+    folder: Path,
+    config: dict[str, Any],
+    digests: dict[str, str],
+    say: Callable[[str], None],
 ) -> None:
-    """`config` holds no secrets. A resume leaves `config.yaml` as it is."""
-    if resumed and (earlier := config_of(resumed, folder)) and (lines := changes(earlier, config)):
-        step = resumed.state["step"]
+    """Name the keys, and the files, that differ from those of the checkpoint's last step."""
+    step, before = resumed.state["step"], resumed.state.get("digests", {})
+    if (earlier := config_of(resumed, folder)) and (lines := changes(earlier, config)):
         say("\n  ".join([f"These keys differ from those that step {step} ran with:", *lines]))
+    if edited := [name for name, digest in digests.items() if before.get(name, digest) != digest]:
+        say(f"The content of {', '.join(edited)} has changed since step {step}")
+
+
+def record(config: dict[str, Any], folder: Path, resumed: Checkpoint | None) -> None:
+    """`config` holds no secrets. A resume leaves `config.yaml` as it is."""
     first, starts = folder / CONFIG, folder / "starts"
     count = max((int(p.stem) for p in starts.glob("*.yaml") if p.stem.isdecimal()), default=0)
     if not count and first.exists():  # The first release kept no other copy.

@@ -89,13 +89,16 @@ def saved_steps(result):
 
 
 def test_an_error_saves_and_a_resume_says_what_changed(train, unbroken, tmp_path):
-    settings = *SIX, "run.save_every=0", f"{LOOPS}:marked_in_step_3"
+    loop = Path(shutil.copy(harness.PLUGINS / "lifecycle.py", tmp_path))
+    settings = *SIX, "run.save_every=0", f"run.loop={loop}:marked_in_step_3"
     failed = train(*settings, *marked(tmp_path), "placement.sleep=true", expect=1)
     assert saved_steps(failed) == [2] and "Stopped after step 2, saved. To resume" in failed.output
     torch.testing.assert_close(state_of(failed.folder, 2), state_of(unbroken.folder, 2))
     first = (failed.folder / "config.yaml").read_text()
 
+    loop.write_text(loop.read_text() + "# Edited\n")
     resumed = train(*settings, "run.steps=3", "rollout.temperature=0.5", "data.prompts_per_step=2")
+    assert f"The content of {loop} has changed since step 2" in resumed.output
     changed = dict(re.findall(r"(?m)^  (\S+): (was .*)", resumed.output))
     assert changed["rollout.temperature"] == "was 1.0, now 0.5" and set(changed) == {
         *("reward.function", "rollout.temperature", "data.prompts_per_step"),
