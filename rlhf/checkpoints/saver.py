@@ -30,8 +30,11 @@ class Saver:
         """Whether this step should be saved, and is not yet."""
         return self._keep > 0 and step > self.saved_step
 
-    def save(self, state: dict[str, Any]) -> None:
-        """Save what the trainers hold now as the step `state["step"]`, if that is lacking."""
+    def save(self, state: dict[str, Any], suspect: bool = False) -> None:
+        """Save what the trainers hold now as the step `state["step"]`, if that is lacking.
+
+        Weights that may have caused an error are `suspect`. They never replace the only checkpoint.
+        """
         self.finish()
         if not self.lacks(step := state["step"]):
             return
@@ -42,7 +45,8 @@ class Saver:
         for group in self._groups:
             with group.cluster.calls.uninterrupted():
                 group.wait(group.call("save", folder))
-        self._pending = self._publisher.submit(self._publish, step, state)
+        keep = max(self._keep, 2) if suspect else self._keep
+        self._pending = self._publisher.submit(self._publish, step, state, keep)
 
     def check(self) -> None:
         """Raise if the last save has failed."""
@@ -64,7 +68,7 @@ class Saver:
         self._closing.set()
         self._publisher.shutdown()
 
-    def _publish(self, step: int, state: dict[str, Any]) -> None:
+    def _publish(self, step: int, state: dict[str, Any], keep: int) -> None:
         """Asks the ranks between their other calls, so that none of them waits for its disk."""
         waiting = [(g, rank) for g in self._groups for rank in range(len(g))]
         files: dict[str, int] = {}
@@ -75,7 +79,7 @@ class Saver:
                     if self._closing.wait(0.05):
                         return
                 files |= written
-            self._store.publish(step, state | {"files": files}, self._keep)
+            self._store.publish(step, state | {"files": files}, keep)
             self.saved_step = step
         except (OSError, ray.exceptions.RayTaskError) as error:
             if step not in self._store.published():

@@ -30,7 +30,7 @@ def rescue(parts: Parts, steps: Steps, cause: BaseException, folder: Path) -> No
     with contextlib.suppress(Exception):  # The step is worth more than its record.
         steps.salvage()
     died = isinstance(cause, WorkerError) and cause.died
-    obstacle = _save(parts, cause)
+    obstacle = _save(parts, cause, suspect=not died and not isinstance(cause, Stopped))
     if obstacle and not died:  # A save under way may yet become whole, unless a rank is gone.
         parts.saver.settle()
     step, saved = parts.progress.step, parts.saver.saved_step
@@ -46,7 +46,7 @@ def rescue(parts: Parts, steps: Steps, cause: BaseException, folder: Path) -> No
         parts.reporter.say(f"Stopped after step {step}, {kept}{hint}")
 
 
-def _save(parts: Parts, cause: BaseException) -> str:
+def _save(parts: Parts, cause: BaseException, suspect: bool) -> str:
     """Gives the reason if a step that should be saved cannot be."""
     saver, progress = parts.saver, parts.progress
     if not saver.lacks(progress.step):
@@ -56,7 +56,7 @@ def _save(parts: Parts, cause: BaseException) -> str:
     try:
         if not parts.syncer.turns.clear_for(list(parts.learner.updates)):
             return "a trainer rank has failed, or does not answer"
-        saver.save(progress.finished)
+        saver.save(progress.finished, suspect)
         saver.finish()
     except WorkerError as error:
         return error.summary

@@ -143,6 +143,12 @@ def test_half_a_step_is_never_saved(train, fault):
     assert "step 2, nothing saved: the weights are part of the way" in failed.output
 
 
+@long
+def test_a_save_after_an_error_never_replaces_the_only_checkpoint(train):
+    settings = "run.steps=6", "run.save_every=2", "run.keep_checkpoints=1"
+    assert saved_steps(train(*settings, f"{LOOPS}:raises_after_the_update", expect=1)) == [2, 3]
+
+
 @slow
 def test_an_error_in_generation_waits_for_the_update(train, tmp_path):
     settings = "run.steps=5", "rollout.max_staleness=1", "algorithm.minibatches=3"
