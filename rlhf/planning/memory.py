@@ -159,8 +159,9 @@ class _Estimate:
             fatal, shape = peak > DOUBT * self.capacity, self.footprint.shapes["actor"]
             text = (
                 f"model.path={self.config.model.path} ({shape.parameters / 1e9:.1f}B parameters) "
-                f"{'does' if fatal else 'may'} not fit: a GPU has {self.capacity / GIB:.0f} GiB "
-                f"and would need about {peak / GIB:.0f} ({parts})"
+                f"{'does' if fatal else 'may'} not fit: a GPU has {self.capacity / GIB:.0f} GiB, "
+                f"of which a plan fills {USABLE:.0%}, and would need about {peak / GIB:.0f} "
+                f"({parts}{', in turns' * memory.sleep})"
             )
             found.append(Shortage(text, over, fatal))
         if (needed := self.cache_for(min(FEW_REPLIES, self.replies))) > memory.cache_bytes:

@@ -80,6 +80,7 @@ def _changes(config: Config) -> Iterator[Overrides]:
         yield {"rollout.tensor_parallel": size, "rollout.replicas": None}
     for size in (2, 4, 8):
         yield {"actor.sequence_parallel": size}
+    yield {"placement.name": "split"}
     yield {"reference.offload": True}
     yield {"actor.offload": True}
 
