@@ -73,6 +73,8 @@ _FOLLOWS = re.compile(
 """What follows is derived from an earlier result, or corrects it."""
 _CASE = re.compile(r"\W*if\b", re.I)
 _QUOTING = re.compile(r"question|problem|example|format|given|\bask|\blike\b|such as|\?", re.I)
+_BARE_SUM = re.compile(r"\$?[\d.]+(?: ?[-+*] ?[\d.]+)+\$?")
+"""Arithmetic that is not worked out, as in an echo of the question."""
 _FILLER = {"the", "final", "answer", "is", "it"}
 
 
@@ -220,6 +222,8 @@ def _conclusion(text: str) -> list[str]:
     if earlier and not _values(last) and re.search(r"\b(?:hope|let me know)\b", last, re.I):
         last = earlier.pop()
     values = _values(last)
+    if values and _BARE_SUM.fullmatch(values[-1].content):
+        return []
     if not values:
         return [] if earlier or len(words(last)) > 3 or not last else [last.strip("*. ")]
     if not words(last):

@@ -244,7 +244,7 @@ def test_a_users_async_reward_builds_on_the_built_ins(tmp_path):
     )
     config = RewardConfig(function=[f"{tmp_path}/mine.py:reward", "math"], weights=[1, 8])
     attempts = [rewards.Attempt("Sum?", text, [0]) for text in ("18", "So 18.", "2 \\cdot 9")]
-    attempts.append(rewards.Attempt("Sum?<think>", "17 + 1", [0]))
+    attempts.append(rewards.Attempt("Sum?<think>", r"\boxed{17 + 1}", [0]))
     pool = rewards.RewardPool(config, 1)
     try:
         scores = asyncio.run(pool.score(Prompt("rows.jsonl line 1", "Sum?", "18"), attempts))
@@ -252,3 +252,11 @@ def test_a_users_async_reward_builds_on_the_built_ins(tmp_path):
         pool.close()
     assert [score.total for score in scores] == [15, 11, 9, 1]
     assert [score.parts["math/undecided"] for score in scores] == [0] * 4
+
+
+@pytest.mark.parametrize(
+    "reply", ["10-4 is a number that represents the", "10 - 4", "It is $2*3$."]
+)
+def test_an_echo_of_the_question_is_no_answer(reply):
+    assert rewards.math(reply, "6") == 0
+    assert rewards.math(f"{reply.rstrip('.')}. So 10-4 = 6.", "6") == 1
