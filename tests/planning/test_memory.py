@@ -104,3 +104,26 @@ def test_the_estimate_covers_what_a_layer_keeps_for_the_backward_pass(tmp_path, 
     measured = -kept(2) + kept(3)
     estimate = footprint.kept_per_token(Source("", str(tmp_path)).shape(), 2, compiled=False)
     assert measured <= estimate < 1.3 * measured
+
+
+STANDARD = "data.max_prompt_tokens=512 rollout.max_new_tokens=1024"
+LONG_PROMPTS = "data.max_prompt_tokens=4096 rollout.samples_per_prompt=16 rollout.max_new_tokens=32"
+
+
+@pytest.mark.parametrize(
+    ("workload", "model", "tokens", "cache_gib", "measured_mib"),
+    [
+        (STANDARD, MEDIUM, 10240, 11.2, {"actor": 51492, "reference": 5164, "rollout": 16954}),
+        (LONG_PROMPTS, MEDIUM, 10240, 8.8, {"actor": 51328, "reference": 4978, "rollout": 14658}),
+        (f"{STANDARD} model.lora_rank=16", SEVEN, 6144, 10.5, {"actor": 46788, "rollout": 28642}),
+    ],
+)
+def test_the_estimate_covers_what_an_h100_measured(
+    workload, model, tokens, cache_gib, measured_mib
+):
+    """Each role's process, as nvidia-smi showed it at its peak under these settings."""
+    settings = f"{workload} actor.micro_batch_tokens={tokens} actor.gradient_checkpointing=false"
+    settings += f" rollout.engine_args.kv_cache_memory_bytes={int(cache_gib * GIB)}"
+    estimates = plan("1x1x80", settings, model).memory.role_bytes
+    for role, mib in measured_mib.items():
+        assert mib <= estimates[role] / 2**20 < 1.15 * mib, role
