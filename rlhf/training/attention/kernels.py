@@ -13,7 +13,7 @@ from torch import Tensor
 
 from rlhf.training.attention.blocks import Block
 
-ROWS = 128
+ROWS = 64
 """Queries whose scores the plain kernel holds at once."""
 
 
