@@ -50,6 +50,7 @@ def test_a_dead_reward_model_is_named_and_restarted(train, tmp_path):
     assert "checkpoints/step-1" in result.output and len(result.steps) == 2
 
 
+@pytest.mark.slow
 def test_restarts_are_limited(train):
     result = train("run.steps=5", "run.max_restarts=1", f"{LOOPS}:deaths", expect=1)
     assert "Replacing it (1 of run.max_restarts=1)" in result.output

@@ -249,6 +249,7 @@ def test_a_resume_on_another_layout_makes_the_same_update(train, unbroken, tmp_p
             assert plain.relative_error(found[key], expected[key]) < 1e-5
 
 
+@pytest.mark.slow
 def test_an_async_resume_trains_each_prompt_once(train):
     settings = "run.steps=6", "rollout.max_staleness=2", STOP
     train(*settings, expect=128 + 15)

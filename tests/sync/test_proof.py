@@ -56,6 +56,7 @@ def test_a_receiver_that_raises_between_buckets_ends_the_run(train):
     assert re.search("rollout replica 1 .*no room for this tensor", result.output)
 
 
+@pytest.mark.slow
 def test_every_transport_gives_the_same_run(train):
     """With tied embeddings, small buckets, and a rate at which stale weights would show."""
     layout = ["actor.backend=fsdp", "actor.ranks=2", "run.steps=3", "sync.bucket_mib=0.2"]
