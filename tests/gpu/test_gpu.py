@@ -97,7 +97,7 @@ def test_the_fast_path_has_the_plain_gradient(train, model, settings):
 )
 def test_flash_attention_over_shared_prompts(groups, window):
     errors = attention_errors(groups, window, torch.device("cuda"), torch.bfloat16, size=64)
-    assert max(errors) < 0.03  # One key too many or too few gives several times that.
+    assert max(errors) < 0.03  # With a few tokens, bf16 gradients are off by over 0.01.
 
 
 def test_one_compilation_serves_every_length():
