@@ -13,7 +13,7 @@ from rlhf.errors import InputError
 from rlhf.launch import hub
 from rlhf.models import DTYPES, Source
 from rlhf.plugins import require
-from rlhf.training import lora
+from rlhf.training.backends.hf import lora
 
 
 @torch.no_grad()

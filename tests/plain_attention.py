@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from rlhf.training import attention, inputs
+from rlhf.training.backends.hf import attention, inputs
 
 
 def attention_errors(groups, window, device, dtype, size=8):

@@ -16,8 +16,8 @@ from rlhf.payloads import fetch
 from rlhf.planning.footprint import shards_reference
 from rlhf.samples import Batch, Payload, SampleId
 from rlhf.sync.sender import Sender
-from rlhf.training import backends, lora, network
-from rlhf.training.backends.whole import Whole
+from rlhf.training.backends.hf import lora, network, sharding
+from rlhf.training.backends.hf.whole import Whole
 from rlhf.training.packing import Share
 from rlhf.training.transfer import upload
 from rlhf.training.worker import Worker
@@ -30,7 +30,7 @@ class Reference(Worker):
         model = self.source.load(self.plan.dtype).requires_grad_(False)
         self.network = network.Policy(model, self.config.rollout.temperature, self.plan.compile)
         if shards_reference(self.config, self.info.size):
-            from rlhf.training.backends.fsdp import Sharded  # A slow import that few runs need.
+            from rlhf.training.backends.hf.fsdp import Sharded  # A slow import that few runs need.
 
             self.backend = Sharded(self.network, self.setup, self.config.reference.offload)
         else:
@@ -40,14 +40,14 @@ class Reference(Worker):
 class Trained(Worker):
     """Accumulates the gradients of summed losses; `step` divides them once."""
 
-    backend: backends.Backend
+    backend: sharding.Backend
     fields: tuple[str, ...]
     """The per-token arrays that the loss cannot do without."""
     updates = 0
     """Optimizer steps that were applied to its weights."""
 
     def attach_optimizer(self, built: network.Network) -> None:
-        self.network, self.backend = built, backends.trainable(built, self.setup)
+        self.network, self.backend = built, sharding.trainable(built, self.setup)
         self.algorithm = Algorithm(self.config.algorithm)
         self._sums: dict[str, Tensor | int] = defaultdict(int)
         self._has_gradient = False

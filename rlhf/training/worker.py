@@ -16,9 +16,9 @@ from rlhf.planning.plan import Plan
 from rlhf.runtime import allocator, stores
 from rlhf.runtime.host import WorkerInfo
 from rlhf.samples import Batch, Payload, SampleId
-from rlhf.training import inputs, self_check
-from rlhf.training.backends import Frozen, Setup
-from rlhf.training.network import Network
+from rlhf.training.backends.hf import inputs, self_check
+from rlhf.training.backends.hf.network import Network
+from rlhf.training.backends.hf.sharding import Frozen, Setup
 from rlhf.training.packing import Share
 from rlhf.training.stash import Stash
 

@@ -17,7 +17,7 @@ from harness import PLUGINS
 from plain_attention import attention_errors
 from safetensors.torch import load_file
 
-from rlhf.training import inputs, lora, network
+from rlhf.training.backends.hf import inputs, lora, network
 from rlhf.training.stash import Stash
 
 pytestmark = pytest.mark.gpu

@@ -12,8 +12,8 @@ from rlhf.errors import InputError
 from rlhf.models import Source
 from rlhf.planning import footprint, plan_view
 from rlhf.planning.nodes import GIB
-from rlhf.training import inputs, lora
-from rlhf.training.network import Policy
+from rlhf.training.backends.hf import inputs, lora
+from rlhf.training.backends.hf.network import Policy
 
 LONG = "rollout.max_new_tokens=32768 actor.zero_stage=3"
 

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from plain_attention import attention_errors
 
-from rlhf.training import inputs
-from rlhf.training.attention import blocks, kernels
-from rlhf.training.network import Policy
+from rlhf.training.backends.hf import inputs
+from rlhf.training.backends.hf.attention import blocks, kernels
+from rlhf.training.backends.hf.network import Policy
 
 CPU = torch.device("cpu")
 groups = st.lists(

@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 
 from rlhf.errors import RunError
-from rlhf.training import head, inputs, self_check
-from rlhf.training.network import Policy
+from rlhf.training.backends.hf import head, inputs, self_check
+from rlhf.training.backends.hf.network import Policy
 
 CPU = torch.device("cpu")
 
@@ -83,7 +83,7 @@ def test_a_shared_prompt_is_read_once():
 def test_the_head_never_holds_all_logits():
     script = """
 import resource, torch
-from rlhf.training.head import Head
+from rlhf.training.backends.hf.head import Head
 head = Head(torch.nn.Linear(16, 50_000, bias=False), 1.0)
 hidden, targets = torch.randn(4000, 16, requires_grad=True), torch.zeros(4000, dtype=torch.long)
 before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from rlhf.training.backends import Setup
-from rlhf.training.network import Network
+from rlhf.training.backends.hf.network import Network
+from rlhf.training.backends.hf.sharding import Setup
 
 
 class Whole:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from rlhf.planning.footprint import HEAD_CHUNK
-from rlhf.training.compiling import for_all_lengths
+from rlhf.training.backends.hf.compiling import for_all_lengths
 
 
 def _scores(logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:

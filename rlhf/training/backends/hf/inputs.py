@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlhf.training.attention import Segments
-from rlhf.training.attention.blocks import table_of
+from rlhf.training.backends.hf.attention import Segments
+from rlhf.training.backends.hf.attention.blocks import table_of
 from rlhf.training.transfer import upload
 
 

@@ -16,8 +16,8 @@ from torch.distributed.fsdp import (
 )
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from rlhf.training.backends import STATE, Setup, adamw, moments, set_steps, start_adam
-from rlhf.training.network import Network
+from rlhf.training.backends.hf.network import Network
+from rlhf.training.backends.hf.sharding import STATE, Setup, adamw, moments, set_steps, start_adam
 
 
 class Sharded:

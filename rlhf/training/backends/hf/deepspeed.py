@@ -11,9 +11,9 @@ from omegaconf import OmegaConf
 from torch import Tensor
 
 from rlhf.planning.footprint import REDUCE_BUCKET
-from rlhf.training.backends import STATE, Setup, adamw, moments, set_steps, start_adam
-from rlhf.training.backends.gradient_sum import GradientSum
-from rlhf.training.network import Network
+from rlhf.training.backends.hf.gradient_sum import GradientSum
+from rlhf.training.backends.hf.network import Network
+from rlhf.training.backends.hf.sharding import STATE, Setup, adamw, moments, set_steps, start_adam
 
 
 class Trainer:

@@ -7,10 +7,10 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from rlhf.training import attention, ulysses
-from rlhf.training.compiling import for_all_lengths
-from rlhf.training.head import Head
-from rlhf.training.inputs import Inputs
+from rlhf.training.backends.hf import attention, ulysses
+from rlhf.training.backends.hf.compiling import for_all_lengths
+from rlhf.training.backends.hf.head import Head
+from rlhf.training.backends.hf.inputs import Inputs
 
 
 class Network(nn.Module):

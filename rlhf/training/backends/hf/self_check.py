@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 from rlhf.errors import RunError
-from rlhf.training import inputs
-from rlhf.training.network import Network
+from rlhf.training.backends.hf import inputs
+from rlhf.training.backends.hf.network import Network
 
 TOLERANCE = {"fp32": 1e-3, "bf16": 0.3}
 """Mean absolute difference at temperature 1. Samples that see each other differ by about 2."""

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlhf.training.attention.blocks import Block
+from rlhf.training.backends.hf.attention.blocks import Block
 
 ROWS = 64
 """Queries whose scores the plain kernel holds at once."""

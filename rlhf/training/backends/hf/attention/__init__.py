@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from rlhf.training import ulysses
-from rlhf.training.attention import kernels
-from rlhf.training.attention.blocks import blocks_of
+from rlhf.training.backends.hf import ulysses
+from rlhf.training.backends.hf.attention import kernels
+from rlhf.training.backends.hf.attention.blocks import blocks_of
 
 NAME = "packed"
 

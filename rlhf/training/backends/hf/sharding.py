@@ -1,0 +1,89 @@
+"""Only a back end knows how its model is sharded. Every method is collective over the ranks."""
+
+import pkgutil
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from rlhf.config.schema import ActorConfig
+from rlhf.training.backends.hf.network import Network
+
+STATE = ("weight", "exp_avg", "exp_avg_sq")
+"""A trained parameter's fp32 state."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    config: ActorConfig
+    device: torch.device
+    dtype: torch.dtype
+
+
+class Frozen(Protocol):
+    def __call__(self, *args: Any) -> tuple[Tensor, ...]:
+        """The network's forward pass."""
+
+    def weight_memory(self) -> list[Tensor]:
+        """This rank's tensors that `gathered` reads."""
+
+    def optimizer_memory(self) -> list[Tensor]:
+        """The rest of what this rank holds between steps."""
+
+
+class Backend(Frozen, Protocol):
+    def backward(self, loss: Tensor) -> None:
+        """Add the gradient of a summed loss, in fp32."""
+
+    def step(self, lr: float, denominator: int) -> float:
+        """Divide the ranks' sum of gradients, clip it and update. Gives the norm before clipping.
+
+        If the norm is not finite, nothing is updated.
+        """
+
+    def gathered(self, names: list[str]) -> AbstractContextManager[dict[str, Tensor]]:
+        """Whole parameters in the compute type, valid inside the context."""
+
+    def get_state(self, name: str) -> dict[str, Tensor]:
+        """The whole `STATE` of a trained parameter."""
+
+    def set_state(self, name: str, state: dict[str, Tensor]) -> None: ...
+
+    def set_updates(self, count: int) -> None:
+        """Set Adam's step count."""
+
+
+def trainable(network: Network, setup: Setup) -> Backend:
+    path = f"{__package__}.{setup.config.backend}:Trainer"
+    return pkgutil.resolve_name(path)(network, setup)
+
+
+def adamw(network: nn.Module, config: ActorConfig) -> torch.optim.AdamW:
+    trained = [p for p in network.parameters() if p.requires_grad]
+    groups = [
+        {"params": [p for p in trained if p.ndim > 1], "weight_decay": config.weight_decay},
+        {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
+    ]
+    betas = config.betas[0], config.betas[1]
+    return torch.optim.AdamW([g for g in groups if g["params"]], 0.0, betas, config.eps, fused=True)
+
+
+def start_adam(optimizer: torch.optim.Optimizer, parameters: list[Tensor]) -> None:
+    """Make Adam's state now, not at its first step, so that a checkpoint has somewhere to go."""
+    for parameter in parameters:
+        optimizer.state[parameter] = {
+            "step": torch.zeros((), device=parameter.device),
+            "exp_avg": torch.zeros_like(parameter),
+            "exp_avg_sq": torch.zeros_like(parameter),
+        }
+
+
+def set_steps(optimizer: torch.optim.Optimizer, count: int) -> None:
+    for state in optimizer.state.values():
+        state["step"].fill_(count)
+
+
+def moments(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [state[key] for state in optimizer.state.values() for key in STATE[1:] if key in state]
