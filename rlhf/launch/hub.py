@@ -1,9 +1,11 @@
 """Turns a model's hub name into a folder of one commit, which each node downloads once."""
 
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import ray
 
@@ -36,8 +38,14 @@ class Snapshot:
 
     @classmethod
     def resolve(cls, key: str, name: str, commit: str | None = None) -> "Snapshot":
-        """Without `commit`, the newest; or, if the hub is out of reach, the one in the cache."""
-        return cls(key, name, commit or Path(cls(key, name, "main").description()).name)
+        """Without `commit`, the one that transformers would load: that of the newest config.
+
+        If the hub is out of reach, that is the one in the cache.
+        """
+        if commit:
+            return cls(key, name, commit)
+        with cls(key, name, "main")._hub() as hub:
+            return cls(key, name, Path(hub.hf_hub_download(name, "config.json")).parent.name)
 
     def description(self) -> str:
         """A folder on this node with all but the weights."""
@@ -52,12 +60,17 @@ class Snapshot:
         raise InputError(f"{self.key}={self.name}: found no .safetensors weights on the hub")
 
     def _download(self, wanted: list[str], unwanted: list[str]) -> str:
+        with self._hub() as hub:
+            return hub.snapshot_download(
+                self.name, revision=self.commit, allow_patterns=wanted, ignore_patterns=unwanted
+            )
+
+    @contextlib.contextmanager
+    def _hub(self) -> Iterator[Any]:
         import huggingface_hub  # It reads its variables at import, after a node has set them.
 
         try:
-            return huggingface_hub.snapshot_download(
-                self.name, revision=self.commit, allow_patterns=wanted, ignore_patterns=unwanted
-            )
+            yield huggingface_hub
         except (OSError, ValueError) as error:
             raise InputError(
                 f"{self.key}={self.name}: there is no such folder, and the hub does not give it "
