@@ -14,6 +14,35 @@ class InputError(ValueError):
 class RunError(RuntimeError):
     """A failure while running whose message tells the whole story (exit status 1)."""
 
+    recoverable = False
+    """Whether a restart may cure it. An exception would only come again."""
+
+    @property
+    def summary(self) -> str:
+        return str(self).splitlines()[0]
+
+
+class NodeLost(RunError):
+    """Ray has given up on a node that the run uses."""
+
+    recoverable = True
+
+    def __init__(self, names: list[str], ids: set[str]) -> None:
+        super().__init__(f"Lost node{'s' * (len(names) > 1)} {', '.join(names)}")
+        self.ids = ids
+
+
+class SamplesLost(RunError):
+    """The node that stored some samples is gone, or the pass that was to add to them failed.
+
+    The ranks of a role raise it together, before any of them has entered a collective.
+    """
+
+    recoverable = True
+
+    def __str__(self) -> str:
+        return "some samples of this step are lost"
+
 
 class EngineDied(RunError):
     """An engine's own process is gone, though the replica around it lives."""

@@ -1,15 +1,20 @@
-"""Reads samples' payloads from Ray's object store."""
+"""Reads sequences' payloads from Ray's object store."""
 
 import ray
 
-from rlhf.samples import Batch, Payload
+from rlhf.errors import SamplesLost
+from rlhf.samples import Payload, Sequence
 
 
-def fetch(samples: Batch) -> list[Payload]:
-    """Waits for parts that another worker is still computing."""
-    references = list({part for sample in samples for part in sample.parts})
-    parts = dict(zip(references, ray.get(references), strict=True))
-    return [
-        {name: value for part in sample.parts for name, value in parts[part][sample.id].items()}
-        for sample in samples
-    ]
+def fetch(sequences: list[Sequence]) -> list[Payload]:
+    """Each part is read once. This waits for those that another worker is still computing."""
+    references = list({part for sequence in sequences for part in sequence.parts})
+    try:
+        parts = dict(zip(references, ray.get(references), strict=True))
+    except ray.exceptions.RayError as error:
+        raise SamplesLost from error
+    payloads: list[Payload] = [{} for _ in sequences]
+    for sequence, payload in zip(sequences, payloads, strict=True):
+        for reference in sequence.parts:
+            payload.update(parts[reference].get(sequence.id, {}))
+    return payloads

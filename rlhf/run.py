@@ -10,8 +10,10 @@ from rlhf.steps import Parts, Steps
 class Run:
     def __init__(self, config: Config, parts: Parts, steps: Steps) -> None:
         self.config, self.rollout, self._parts, self._steps = config, parts.producer, parts, steps
-        self.actor, self.replicas = parts.groups["actor"], parts.groups["rollout"]
-        self.critic, self.reference = parts.groups.get("critic"), parts.groups.get("reference")
+        learner = parts.learner
+        self.actor, self.replicas = learner.actor.group, parts.producer.pool.replicas
+        self.critic = learner.critic.group if learner.critic else None
+        self.reference = learner.reference.group if learner.reference else None
 
     def steps(self) -> Iterator[int]:
         """Step numbers from 1, or from the checkpoint on. Logs, evaluates and saves after each."""

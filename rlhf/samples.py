@@ -2,21 +2,52 @@
 
 from dataclasses import dataclass, field, fields
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
 Messages = list[dict[str, Any]]
 SampleId = tuple[int, int]
-Payload = dict[str, Any]
-"""A sample's bulk, which stays in Ray's object store:
+"""Group, and index in the group."""
+SequenceId = tuple[int, int, int]
+"""A sample's id, and the number of one of its sequences."""
 
-- `prompt`, `completion`: text
-- `ids`, `mask`: one entry a token, prompt included; `mask` marks the *live* tokens, those that
-  the policy sampled
-- `rollout_logprobs` and, once computed, `reference_logprobs`, `old_logprobs`, `old_values`,
-  `advantages`, `returns`: one entry a live token
-"""
+
+class PerSequence(TypedDict, total=False):
+    prompt: str
+    completion: str
+
+
+class PerToken(TypedDict, total=False):
+    """One entry for each token, the prompt's included."""
+
+    ids: np.ndarray
+    mask: np.ndarray
+    """Marks the *live* tokens: those that the policy sampled, and that are trained on."""
+
+
+class PerLiveToken(TypedDict, total=False):
+    """One float32 for each live token. The engine gives the first; later passes add the others."""
+
+    rollout_logprobs: np.ndarray
+    reference_logprobs: np.ndarray
+    old_logprobs: np.ndarray
+    old_values: np.ndarray
+    advantages: np.ndarray
+    returns: np.ndarray
+
+
+class Payload(PerSequence, PerToken, PerLiveToken):
+    """A sequence's bulk, which stays in Ray's object store."""
+
+
+Part = dict[SequenceId, Payload]
+"""One stored object: the fields that one call has computed, for the sequences that it had."""
+
+
+def live_fields(payload: Payload) -> dict[str, np.ndarray]:
+    declared = PerLiveToken.__annotations__
+    return {name: np.asarray(array) for name, array in payload.items() if name in declared}
 
 
 @dataclass
@@ -46,7 +77,7 @@ class Reply:
 
 @dataclass
 class Trajectory:
-    """What an episode returns. Token ids are only ever appended, never rendered again."""
+    """One context of an episode. Token ids are only ever appended, never rendered again."""
 
     prompt_ids: list[int]
     ids: list[int] = field(default_factory=list)
@@ -73,22 +104,50 @@ class Trajectory:
         self.ids += ids
         self.mask += [False] * len(ids)
 
-    def arrays(self) -> Payload:
+    def size(self) -> "Size":
+        lengths = len(self.prompt_ids), len(self.ids), len(self.logprobs)
+        return Size(*lengths, hash(tuple(self.prompt_ids)))
+
+    def payload(self, prompt: str, completion: str) -> Payload:
         return {
+            "prompt": prompt,
+            "completion": completion,
             "ids": np.array(self.context, np.int32),
             "mask": np.array([False] * len(self.prompt_ids) + self.mask),
             "rollout_logprobs": np.array(self.logprobs, np.float32),
         }
 
 
+class Size(NamedTuple):
+    """What packing must know of a trajectory."""
+
+    prompt_length: int
+    length: int
+    live: int
+    prompt_hash: int
+    """Of its prompt's ids. Episodes of one group may start from different prompts."""
+
+
+class Sequence(NamedTuple):
+    """One trajectory of a sample, as it is dealt to a rank."""
+
+    id: SequenceId
+    size: Size
+    advantage: float
+    sample_live: int
+    """The live tokens of all its sample's sequences."""
+    parts: tuple[Any, ...]
+
+
 @dataclass(slots=True)
 class Sample:
-    """A sample's header: all that the driver plans from."""
+    """The header of a scored episode: all that the driver plans from."""
 
     group: int
     """Counts the prompts drawn in this run. The samples of one draw form a group."""
     index: int
     prompt_length: int
+    """Like `length` and `live`, this is a sum over its sequences."""
     length: int
     """Tokens after the prompt, tool output included."""
     live: int
@@ -101,15 +160,21 @@ class Sample:
     advantage: float = 0.0
     """For every live token; or, if the payload has `advantages`, their mean."""
     parts: tuple[Any, ...] = ()
-    """Object references, each to a `dict[SampleId, Payload]`, that together hold the payload."""
+    """Object references, each to a `Part`, that together hold its sequences' payloads."""
     extras: dict[str, str] = field(default_factory=dict)
     """Text that its rewards logged, for `samples/`."""
-    prompt_hash: int = 0
-    """Of its prompt's ids. Episodes of one group may start from different prompts."""
+    sizes: tuple[Size, ...] = ()
+    """One for each sequence. There are several if the episode began new contexts."""
 
     @property
     def id(self) -> SampleId:
         return self.group, self.index
+
+    def sequences(self) -> list[Sequence]:
+        return [
+            Sequence((self.group, self.index, number), size, self.advantage, self.live, self.parts)
+            for number, size in enumerate(self.sizes)
+        ]
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The default way to pickle slots is the driver's largest cost in a large step."""
@@ -119,6 +184,10 @@ class Sample:
 _VALUES = attrgetter(*(each.name for each in fields(Sample)))
 
 Batch = list[Sample]
+
+
+def sequences_of(batch: Batch) -> list[Sequence]:
+    return [sequence for sample in batch for sequence in sample.sequences()]
 
 
 def by_group(batch: Batch) -> list[Batch]:

@@ -16,16 +16,18 @@ from rlhf.reporting import Reporter
 from rlhf.reporting.records import numbers
 from rlhf.rollout import evaluation, summary
 from rlhf.rollout.producer import Producer
-from rlhf.runtime.groups import WorkerGroup
+from rlhf.runtime.residency import Residency
 from rlhf.sync.syncer import Syncer
 from rlhf.training.learner import Learner
+from rlhf.training.roles import Trained
+from rlhf.training.worker import Worker
 
 
 @dataclass
 class Parts:
     """The started machinery behind a `Run`. It is not public."""
 
-    groups: dict[str, WorkerGroup]
+    residency: Residency
     producer: Producer
     learner: Learner
     syncer: Syncer
@@ -39,7 +41,7 @@ class Steps:
     def __init__(self, config: Config, parts: Parts, facts: dict[str, Any]) -> None:
         """`facts` go into every checkpoint's state."""
         self._config, self._parts, self._facts = config, parts, facts
-        self._progress, self._calls = parts.progress, parts.groups["actor"].cluster.calls
+        self._progress, self._calls = parts.progress, parts.learner.actor.group.cluster.calls
         self._metrics: dict[str, float] = {}
         self._began = time.perf_counter()
         self._progress.finish(self._state(0))
@@ -49,9 +51,9 @@ class Steps:
         parts.learner.load_state_dict(state)
         parts.producer.load_state_dict(state)
         for role, updates in parts.learner.updates.items():
-            group = parts.groups[role]
-            group.wait(group.call("load", checkpoint.files(role), updates))
-        parts.syncer.sync(parts.learner.version)
+            group = parts.learner.trained[role].group
+            group.wait(group.call(Trained.load, checkpoint.files(role), updates))
+        parts.syncer.sync()
         self._progress.finish(self._state(state["step"]))
 
     def __iter__(self) -> Iterator[int]:
@@ -71,10 +73,9 @@ class Steps:
 
     def sync(self) -> None:
         parts = self._parts
-        if parts.syncer.turns.engine_awake:  # Otherwise a new engine might not fit.
-            parts.producer.pool.replace_dead()
+        parts.producer.pool.check()
         with self._timed("sync"):
-            parts.syncer.sync(parts.learner.version)
+            parts.syncer.sync()
         self.log({"sync/version": parts.learner.version})
 
     def evaluate(self) -> dict[str, float]:
@@ -92,7 +93,7 @@ class Steps:
         """A loop that leaves `run.steps()` after an update has finished that step too."""
         self._refuse_half_update()
         if self._progress.phase is Phase.UPDATED:
-            if self._parts.syncer.version != self._parts.learner.version:
+            if self._parts.residency.version != self._parts.learner.version:
                 self.sync()
             self._end()
 
@@ -157,13 +158,12 @@ class Steps:
         return self._parts.val is not None and (regular or step in (0, settings.steps))
 
     def _memory(self) -> dict[str, float]:
-        if self._parts.syncer.plan.device != "cuda":
+        learner = self._parts.learner
+        if not self._parts.syncer.engine_gib:  # There is no GPU.
             return {}
-        groups = {
-            role: dispatcher.group for role, dispatcher in self._parts.learner.dispatchers.items()
-        }
+        groups = [own.group for own in (learner.actor, learner.critic, learner.reference) if own]
         with self._calls.uninterrupted():
-            peaks = {role: group.each("peak_gib") for role, group in groups.items()}
+            peaks = {group.role: group.call_now(Worker.peak_gib) for group in groups}
             found = {f"memory/{role}_gib": max(self._calls.wait(c)) for role, c in peaks.items()}
         return found | {"memory/rollout_gib": self._parts.syncer.engine_gib}
 

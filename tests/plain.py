@@ -10,11 +10,19 @@ def load(path, kind=AutoModelForCausalLM, device="cpu"):
     return kind.from_pretrained(path, dtype=torch.float32).to(device).eval()
 
 
+def contexts(model, sample):
+    for context in (*sample.get("earlier", ()), sample):
+        yield (torch.tensor(context[name], device=model.device) for name in ("ids", "mask"))
+
+
 def score(model, sample, temperature):
-    """Log-prob and entropy at each token that the policy sampled."""
-    ids, mask = (torch.tensor(sample[name], device=model.device) for name in ("ids", "mask"))
-    logprobs = (model(ids[None]).logits[0, :-1] / temperature).log_softmax(-1)[mask[1:]]
-    return logprobs.gather(1, ids[mask][:, None])[:, 0], -(logprobs.exp() * logprobs).sum(1)
+    """Log-prob and entropy at each token that the policy sampled, in any of its contexts."""
+    chosen, entropies = [], []
+    for ids, mask in contexts(model, sample):
+        logprobs = (model(ids[None]).logits[0, :-1] / temperature).log_softmax(-1)[mask[1:]]
+        chosen.append(logprobs.gather(1, ids[mask][:, None])[:, 0])
+        entropies.append(-(logprobs.exp() * logprobs).sum(1))
+    return torch.cat(chosen), torch.cat(entropies)
 
 
 @torch.no_grad()
@@ -58,8 +66,7 @@ def ppo(path, reference, critic_weights, samples, kl, gamma, lam):
     head = {n: critic_weights[n].clone().requires_grad_() for n in ("value.weight", "value.bias")}
     logprobs, values, advantages = [], [], []
     for sample in samples:
-        ids, mask = torch.tensor(sample["ids"]), torch.tensor(sample["mask"])
-        hidden = body(ids[None]).last_hidden_state[0, :-1][mask[1:]]
+        hidden = torch.cat([body(i[None])[0][0, :-1][m[1:]] for i, m in contexts(body, sample)])
         values.append(hidden @ head["value.weight"][0] + head["value.bias"])
         logprobs.append(score(model, sample, 1.0)[0])
         rewards = (-kl * (logprobs[-1] - score(reference, sample, 1.0)[0])).tolist()
@@ -70,7 +77,9 @@ def ppo(path, reference, critic_weights, samples, kl, gamma, lam):
             backwards.append(running)
             following = value
         advantages.append(torch.tensor(backwards[::-1]))
-    trained = torch.cat([torch.full((sum(s["mask"]),), s["trained"]) for s in samples])
+    trained = torch.cat(
+        [torch.full(v.shape, s["trained"]) for s, v in zip(samples, values, strict=True)]
+    )
     logprobs, values, advantages = map(torch.cat, (logprobs, values, advantages))
     whitened = (advantages - advantages.mean()) / (advantages.var() + 1e-8).sqrt()
     actor = -whitened * (logprobs - logprobs.detach()).exp()

@@ -7,6 +7,8 @@ from torch import Tensor
 
 GroupEstimator = Callable[[Tensor], Tensor]
 """Maps one group's float64 rewards to one advantage a sample."""
+OverRanks = Callable[[Tensor], Tensor]
+"""Sums a tensor over the ranks that share a step's samples."""
 
 
 def dr_grpo(rewards: Tensor) -> Tensor:
@@ -46,12 +48,14 @@ def gae(rewards: Tensor, values: Tensor, gamma: float, lam: float) -> tuple[Tens
     return advantages, advantages + values
 
 
-def whiten(sequences: list[Tensor]) -> list[Tensor]:
-    """Zero mean and unit (unbiased) variance over all tokens."""
-    flat = torch.cat(sequences)
-    if len(flat) < 2:
+def whiten(sequences: list[Tensor], over_ranks: OverRanks = lambda own: own) -> list[Tensor]:
+    """Zero mean and unit (unbiased) variance over all tokens, of this rank and the others."""
+    flat = torch.cat([*sequences, torch.zeros(0, dtype=torch.float64)])
+    count, total = over_ranks(torch.stack([flat.new_tensor(len(flat)), flat.sum()]))
+    if count < 2:
         return [torch.zeros_like(sequence) for sequence in sequences]
-    mean, scale = flat.mean(), (flat.var() + 1e-8).rsqrt()
+    mean = total / count
+    scale = (over_ranks((flat - mean).square().sum()) / (count - 1) + 1e-8).rsqrt()
     return [(sequence - mean) * scale for sequence in sequences]
 
 

@@ -23,7 +23,7 @@ class Algorithm:
                 config.advantage, "algorithm.advantage", advantages.BY_GROUP
             )
         self.reads_tokens = not self.by_group or self.kl_in_reward or config.whiten
-        """Advantages need per-token data, so a worker computes them for a whole step."""
+        """Advantages need per-token data, so the actor's ranks compute them, a step at once."""
         self.updates = config.minibatches * config.epochs
         self.needs_old_logprobs = self.updates > 1 or self.kl_in_reward
         self.streams = self.updates == 1 and not self.reads_tokens
@@ -43,9 +43,14 @@ class Algorithm:
         return found.tolist()
 
     def token_advantages(
-        self, groups: list[int], scores: list[float], arrays: list[dict[str, Tensor]], coef: float
+        self,
+        groups: list[int],
+        scores: list[float],
+        arrays: list[dict[str, Tensor]],
+        coef: float,
+        over_ranks: advantages.OverRanks = lambda own: own,
     ) -> list[dict[str, Tensor]]:
-        """`advantages`, and with a critic `returns`, for each sample of a step."""
+        """`advantages`, and with a critic `returns`, for each of one rank's samples."""
         config = self.config
         rewards = [self._token_rewards(s, a, coef) for s, a in zip(scores, arrays, strict=True)]
         if self.needs_critic:
@@ -59,7 +64,7 @@ class Algorithm:
         else:
             found = [{"advantages": advantages.discounted(r, config.gamma)} for r in rewards]
         if config.whiten:
-            whitened = advantages.whiten([sample["advantages"] for sample in found])
+            whitened = advantages.whiten([sample["advantages"] for sample in found], over_ranks)
             found = [f | {"advantages": w} for f, w in zip(found, whitened, strict=True)]
         return found
 

@@ -18,7 +18,7 @@ class Tokens:
     old_logprobs: Tensor
     advantages: Tensor
     sequence: Tensor
-    """Numbers the sample of each token. A sample is never split between micro-batches."""
+    """Numbers the sequence of each token. A sequence is never split between micro-batches."""
     config: AlgorithmConfig
 
 
@@ -97,10 +97,13 @@ def importance_weights(
     return change.clamp(-20, 20).exp().clamp(max=cap)
 
 
-def total(losses: Tensor, sequence: Tensor, aggregation: str) -> Tensor:
-    """A micro-batch's share of the loss, before the one division by `denominator`."""
+def total(losses: Tensor, sample_live: Tensor, aggregation: str) -> Tensor:
+    """A micro-batch's share of the loss, before the one division by `denominator`.
+
+    `sample_live` gives for each token how many live tokens its sample has.
+    """
     if aggregation == "seq-mean-token-mean":
-        losses = losses / sequence_sums(torch.ones_like(losses), sequence)
+        losses = losses / sample_live
     return losses.sum()
 
 

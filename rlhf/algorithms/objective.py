@@ -14,7 +14,7 @@ Sums = dict[str, Tensor]
 def actor_objective(
     algorithm: Algorithm, logprobs: Tensor, entropy: Tensor, data: dict[str, Tensor], coef: float
 ) -> Sums:
-    """`data` holds the payload's per-token arrays and `sequence`; `coef` weighs the KL."""
+    """`data` holds the `PerLiveToken` fields, `sequence` and `sample_live`. `coef` weighs KL."""
     config, sequence = algorithm.config, data["sequence"]
     old = data.get("old_logprobs", logprobs.detach())
     given = algorithm.loss(losses.Tokens(logprobs, old, data["advantages"], sequence, config))
@@ -39,7 +39,7 @@ def actor_objective(
     if algorithm.kl_in_loss:
         per_token = per_token + coef * metrics["kl"]
     sums = {name: values.detach().sum() for name, values in metrics.items()}
-    return sums | {"loss": losses.total(per_token, sequence, config.aggregation)}
+    return sums | {"loss": losses.total(per_token, data["sample_live"], config.aggregation)}
 
 
 def critic_objective(
@@ -47,6 +47,6 @@ def critic_objective(
 ) -> Sums:
     per_token, clipped = losses.value_loss(values, data["old_values"], data["returns"], clip)
     return {
-        "loss": losses.total(per_token, data["sequence"], aggregation),
+        "loss": losses.total(per_token, data["sample_live"], aggregation),
         "clip_fraction": clipped.sum(),
     }

@@ -1,24 +1,41 @@
 """Saves from the driver: training waits only for the copy to host memory."""
 
 import time
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from threading import Event
-from typing import Any
+from typing import Any, Protocol
 
 import ray
 
 from rlhf.checkpoints.store import Store
 from rlhf.errors import RunError
-from rlhf.runtime.calls import Call, WorkerError
+from rlhf.runtime.failures import WorkerError
 from rlhf.runtime.groups import WorkerGroup
+from rlhf.runtime.host import WorkerInfo
 
 GRACE_S = 60
 """How long a failed run waits for its last save. A rank may be stuck in a collective."""
 
 
+class Saveable(Protocol):
+    """A rank of a trained role."""
+
+    def save(self, folder: str) -> None:
+        """Returns once this rank's share of the state is in host memory."""
+
+    def saved(self) -> dict[str, int] | None:
+        """Its files, once they are written."""
+
+
 class Saver:
     def __init__(
-        self, store: Store, groups: list[WorkerGroup], keep: int, timeout_s: float, saved_step: int
+        self,
+        store: Store,
+        groups: Sequence[WorkerGroup[Saveable]],
+        keep: int,
+        timeout_s: float,
+        saved_step: int,
     ) -> None:
         self.saved_step = saved_step
         """That of the newest whole checkpoint, or 0."""
@@ -44,7 +61,7 @@ class Saver:
             raise self._failure(step, error) from error
         for group in self._groups:
             with group.cluster.calls.uninterrupted():
-                group.wait(group.call("save", folder))
+                group.wait(group.call(Saveable.save, folder))
         keep = max(self._keep, 2) if suspect else self._keep
         self._pending = self._publisher.submit(self._publish, step, state, keep)
 
@@ -70,12 +87,12 @@ class Saver:
 
     def _publish(self, step: int, state: dict[str, Any], keep: int) -> None:
         """Asks the ranks between their other calls, so that none of them waits for its disk."""
-        waiting = [(g, rank) for g in self._groups for rank in range(len(g))]
+        waiting = [(group, info) for group in self._groups for info in group.members]
         files: dict[str, int] = {}
         deadline = time.monotonic() + self._timeout_s
         try:
-            for group, rank in waiting:
-                while (written := self._ask(group, rank, deadline)) is None:
+            for group, info in waiting:
+                while (written := self._ask(group, info, deadline)) is None:
                     if self._closing.wait(0.05):
                         return
                 files |= written
@@ -86,17 +103,17 @@ class Saver:
                 self._store.discard(step)
             raise self._failure(step, getattr(error, "cause", error)) from error
 
-    def _ask(self, group: WorkerGroup, rank: int, deadline: float) -> dict[str, int] | None:
-        answer = group.handles[rank].call.remote("saved")
+    def _ask(self, group: WorkerGroup, info: WorkerInfo, deadline: float) -> dict[str, int] | None:
+        answer = group.handles[info.rank].call.remote(Saveable.saved.__name__)
         while not ray.wait([answer], timeout=0.2)[0] and not self._closing.is_set():
             if time.monotonic() > deadline:
                 break
         if time.monotonic() > deadline:
-            raise TimeoutError(f"{group.members[rank]} took more than run.stall_s")
+            raise TimeoutError(f"{info} took more than run.stall_s")
         try:
             return None if self._closing.is_set() else ray.get(answer)
         except ray.exceptions.RayActorError as error:
-            raise WorkerError(Call(group.members[rank], "save"), error) from None
+            raise WorkerError(info, "save", error) from None
 
     def _failure(self, step: int, error: Any) -> RunError:
         return RunError(

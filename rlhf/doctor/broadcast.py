@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from rlhf.doctor.findings import Finding
+from rlhf.doctor.probe import Probe
 from rlhf.doctor.software import some, split, spread
 from rlhf.errors import RunError
 from rlhf.runtime.groups import WorkerGroup
@@ -14,7 +15,7 @@ SLOW_BYTES_PER_S = 1e9
 
 
 def check(
-    group: WorkerGroup, backend: str, settings: list[dict[str, str]], limit_s: float
+    group: WorkerGroup[Probe], backend: str, settings: list[dict[str, str]], limit_s: float
 ) -> Iterator[Finding]:
     """`settings` has each rank's NCCL variables."""
     if backend == "nccl" and (clashes := list(disagreements(settings))):
@@ -22,15 +23,15 @@ def check(
         return
     homes = group.cluster.reservation.layout.nodes
     remedy = remedies(backend, settings[0], len(set(homes)), len(homes))
-    sent = group.wait(group.call("fill", BUFFERS, BUFFER_BYTES[backend]))[0]
+    sent = group.wait(group.call(Probe.fill, BUFFERS, BUFFER_BYTES[backend]))[0]
     calls = group.cluster.calls
     calls.stall_s = limit_s
     try:
         timeout_s = 4 * limit_s  # The driver's report of a stall comes first.
-        (address,) = group.wait([group.on(0, "listen", timeout_s)])
-        group.wait(group.call("join", backend, address, timeout_s))
-        speeds = group.wait(group.call("broadcast"))
-        received = group.wait(group.call("checksums"))
+        (address,) = group.wait([group.on(group.members[0], Probe.listen, timeout_s)])
+        group.wait(group.call(Probe.join, backend, address, timeout_s))
+        speeds = group.wait(group.call(Probe.broadcast))
+        received = group.wait(group.call(Probe.checksums))
     except RunError as error:
         yield Finding("FAULT", f"The {backend} broadcast hung or failed. {error}", remedy)
     else:

@@ -9,6 +9,7 @@ from pathlib import Path
 from rlhf.config.schema import Config
 from rlhf.doctor import broadcast, gpus, software, storage
 from rlhf.doctor.findings import Finding
+from rlhf.doctor.probe import Probe
 from rlhf.errors import InputError, RunError
 from rlhf.planning.layout import Layout
 from rlhf.planning.nodes import Node
@@ -59,13 +60,14 @@ def _on_devices(config: Config, layout: Layout, logs: Path) -> Iterator[str | Fi
     variables = environment.for_workers(config.cluster.env, len(set(layout.nodes)) == 1)
     reservation = Reservation(layout, cuda)
 
-    def start(role: str, bundles: Iterable[list[int]]) -> WorkerGroup:
+    def start(role: str, bundles: Iterable[list[int]]) -> WorkerGroup[Probe]:
         """Each group has its own calls, so that one's failure does not surface in the other."""
         cluster = ClusterContext(
             reservation, Calls(max(START_S, config.run.stall_s)), variables, logs, False
         )
-        group = WorkerGroup(cluster, role, list(bundles))
-        group.create("rlhf.doctor.probe:Probe", cuda)
+        group = WorkerGroup(cluster, role, Probe, list(bundles))
+        for info in group.members:
+            group.create(info, cuda)
         return group
 
     try:
@@ -75,11 +77,11 @@ def _on_devices(config: Config, layout: Layout, logs: Path) -> Iterator[str | Fi
         ranks = start("broadcast", ([bundle] for bundle in range(len(layout.nodes))))
         peers = start("peer", (own for own in by_node.values() if cuda and len(own) > 1))
         ranks.drain()
-        for info, text in zip(ranks.members, ranks.wait(ranks.call("describe")), strict=True):
+        for info, text in zip(ranks.members, ranks.wait(ranks.call(Probe.describe)), strict=True):
             device = reservation.devices[info.rank]
             name = f"gpu {device.id}, UUID {device.uuid}" if cuda else device.name
             yield Finding("ok", f"rank {info.rank}: {layout.nodes[info.rank].address} {name}{text}")
-        settings = ranks.wait(ranks.call("settings"))
+        settings = ranks.wait(ranks.call(Probe.settings))
         if cuda:
             yield "Peer access"
             yield from gpus.check_peers(peers, settings[0], config.run.stall_s)

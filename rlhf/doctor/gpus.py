@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 
-import ray
-
 from rlhf.doctor.findings import Finding
+from rlhf.doctor.probe import Probe
 from rlhf.doctor.software import label, some
 from rlhf.errors import RunError
 from rlhf.planning.layout import Layout
@@ -54,7 +53,9 @@ def every_device(nodes: list[Node], wanted: int | None) -> Layout:
     return Layout(gpu, homes, {}, [])
 
 
-def check_peers(group: WorkerGroup, settings: dict[str, str], limit_s: float) -> Iterator[Finding]:
+def check_peers(
+    group: WorkerGroup[Probe], settings: dict[str, str], limit_s: float
+) -> Iterator[Finding]:
     """`group` has a worker for each node with several GPUs, which sees them all."""
     disabled = settings.get("NCCL_P2P_DISABLE") == "1"
     if not len(group):
@@ -62,9 +63,9 @@ def check_peers(group: WorkerGroup, settings: dict[str, str], limit_s: float) ->
         return
     try:
         group.drain()
-        group.wait(group.call("open_devices"))
+        group.wait(group.call(Probe.open_devices))
         group.cluster.calls.stall_s = limit_s
-        reached = group.wait(group.call("peers"))
+        reached = group.wait(group.call(Probe.peers))
         for info, pairs in zip(group.members, reached, strict=True):
             total = len(info.bundles) * (len(info.bundles) - 1)
             text = f"{info.node}: {len(pairs)} of {total} GPU pairs have peer access"
@@ -73,7 +74,7 @@ def check_peers(group: WorkerGroup, settings: dict[str, str], limit_s: float) ->
         if disabled:
             yield Finding("note", "NCCL_P2P_DISABLE=1, so copies between peers are not tried")
             return
-        calls = group.scatter("corrupt_copies", [(pairs,) for pairs in reached])
+        calls = group.scatter(Probe.corrupt_copies, reached)
         for info, pairs in zip(group.members, group.wait(calls), strict=True):
             ids = [group.cluster.reservation.devices[bundle].id for bundle in info.bundles]
             if names := [f"gpu {ids[source]} to {ids[target]}" for source, target in pairs]:
@@ -82,5 +83,4 @@ def check_peers(group: WorkerGroup, settings: dict[str, str], limit_s: float) ->
     except RunError as error:
         yield Finding("FAULT", f"A copy between GPUs hung or failed. {error}", PEER_REMEDY)
     finally:
-        for handle in group.handles:  # A hung copy must not hold up the broadcast.
-            ray.kill(handle)
+        group.end()  # A hung copy must not hold up the broadcast.

@@ -3,8 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from rlhf.checkpoints.store import Checkpoint
@@ -13,6 +12,8 @@ from rlhf.config.schema import Config
 from rlhf.errors import InputError, RunError, Stopped
 from rlhf.launch import ending, preflight, start, starts
 from rlhf.launch import folder as folders
+from rlhf.launch.context import Context
+from rlhf.launch.restarts import Restarts
 from rlhf.launch.signals import StopSignal
 from rlhf.planning import nodes, plan_view
 from rlhf.planning.plan import Plan, make_plan
@@ -22,7 +23,6 @@ from rlhf.reporting.text import printable
 from rlhf.rollout import evaluation
 from rlhf.run import Run
 from rlhf.runtime import connect, environment, survey
-from rlhf.runtime.calls import WorkerError
 from rlhf.runtime.reservation import Reservation
 from rlhf.steps import Steps
 
@@ -31,17 +31,22 @@ def say(text: str) -> None:
     print(printable(text), flush=True)
 
 
-def launch(config: Config) -> None:
-    models = preflight.describe_models(config, say, {})
+def launch(given: Config) -> None:
+    """`given` is never changed. What follows from the model, data and cluster goes into a copy."""
+    models = preflight.describe_models(given, say, {})
+    config = preflight.fit_context(given, models, say)
     if config.run.dry:
         return _dry_run(config, models)
     task = preflight.check(config, models, say)
     with connect.connected(config.cluster.address):
-        folder = folders.locate(config, say)
+        config, folder = folders.locate(config, say)
         earlier = folders.earlier_identity(config, folder) if models.snapshots else {}
         if preflight.has_other_commits(models, earlier):
             say("The hub has newer files than this run began with. It keeps to its own")
-            task = preflight.check(config, preflight.describe_models(config, say, earlier), say)
+            models = preflight.describe_models(config, say, earlier)
+            config = preflight.fit_context(replace(config, data=given.data), models, say)
+            task = preflight.check(config, models, say)
+        config = replace(config, run=replace(config.run, steps=task.steps))
         plan = _plan(config, task.models)
         preflight.check_engine(config, plan)
         with (
@@ -71,57 +76,55 @@ def _plan(config: Config, models: preflight.Models) -> Plan:
     )
 
 
-class _Restarts:
-    def __init__(self, limit: int, stop: StopSignal) -> None:
-        self.limit, self.used, self._stop = limit, 0, stop
-
-    def spend(self, error: WorkerError, action: str, tell: Callable[[str], None]) -> None:
-        """Only a death is worth a restart: an exception would come again."""
-        self._stop.raise_if_received()  # The same signal may have ended the worker.
-        if not error.died or self.used >= self.limit:
-            raise error
-        self.used += 1
-        tell(f"Warning: {error.summary}. {action} ({self.used} of run.max_restarts={self.limit})")
-
-
 def _with_restarts(
     config: Config, task: preflight.Task, plan: Plan, folder: Path, stop: StopSignal
 ) -> list[Path]:
-    restarts, store = _Restarts(config.run.max_restarts, stop), folders.store_of(config, folder)
+    restarts, store = Restarts(config.run.max_restarts, stop), folders.store_of(config, folder)
     shown = environment.without_secrets(asdict(config))
     resumed = folders.resume_point(config, folder, store, task.identity, say)
-    folders.check_visible(plan, folder, store, task.worker_files)
+    folders.check_visible(plan.layout.nodes, folder, store, task.worker_files)
     if resumed:
         starts.tell_changes(resumed, folder, shown, task.digests, say)
     starts.record(shown, folder, resumed)
+    again = False
     while True:
+        nodes = plan.layout.nodes
         try:
-            return _attempt(config, task, plan, folder, resumed, stop, restarts)
-        except WorkerError as error:
-            restarts.spend(error, "Restarting from the last checkpoint", say)
+            if again:
+                plan = _plan_again(config, task.models)
+                resumed = folders.resume_point(config, folder, store, task.identity, say)
+                folders.check_visible(plan.layout.nodes, folder, store, task.worker_files)
+            reservation = Reservation(plan.layout, plan.device == "cuda")
+            nodes = reservation.nodes  # Replicas may move.
+            return _attempt(config, task, plan, reservation, resumed, stop, restarts)
+        except RunError as error:
+            cause = restarts.cause_of(error, {node.id for node in nodes})
+            restarts.spend(cause, "Restarting from the last checkpoint", say)
         except BrokenPipeError:
             stop.raise_if_received()  # The same signal has ended whatever read our output.
             raise
-        try:
-            plan = _plan(config, task.models)
-        except InputError as error:  # The config was fine: the cluster has shrunk.
-            raise RunError(f"The run cannot restart: {error}") from error
-        resumed = folders.resume_point(config, folder, store, task.identity, say)
-        folders.check_visible(plan, folder, store, task.worker_files)
+        again = True
+
+
+def _plan_again(config: Config, models: preflight.Models) -> Plan:
+    try:
+        return _plan(config, models)
+    except InputError as error:  # The config was fine: the cluster has shrunk.
+        raise RunError(f"The run cannot restart: {error}") from error
 
 
 def _attempt(
     config: Config,
     task: preflight.Task,
     plan: Plan,
-    folder: Path,
+    reservation: Reservation,
     resumed: Checkpoint | None,
     stop: StopSignal,
-    restarts: _Restarts,
+    restarts: Restarts,
 ) -> list[Path]:
     """Gives the outputs to name when it is done."""
+    folder = Path(str(config.run.dir))
     with contextlib.ExitStack() as cleanup:
-        reservation = Reservation(plan.layout, plan.device == "cuda")
         cleanup.callback(reservation.release)
         say(plan_view.as_text(plan, reservation.devices))
         described = plan_view.as_dict(plan, reservation.devices)
@@ -132,24 +135,20 @@ def _attempt(
         first = resumed.state["step"] + 1 if resumed else 0
         reporter = Reporter(folder, config.run.steps, config.run.loggers, shown, first)
         cleanup.enter_context(reporter)
-
-        def on_death(error: WorkerError) -> None:
-            restarts.spend(error, "Replacing it", reporter.say)
-
         store = folders.store_of(config, folder)
-        context = start.Context(
-            config, task, plan, reservation, folder, store, reporter, stop, on_death, cleanup
+        context = Context(
+            config, task, plan, reservation, folder, store, reporter, stop, restarts, cleanup
         )
         return _evaluate(context) if only_evaluates(config) else _train(context, resumed)
 
 
-def _evaluate(context: start.Context) -> list[Path]:
+def _evaluate(context: Context) -> list[Path]:
     config, reporter, val = context.config, context.reporter, context.task.data.val
     assert val is not None  # The preflight checks have seen to it.
     pool = start.for_evaluation(context)
     metrics, rows = evaluation.evaluate(config, val, pool, 0, reporter.activity)
     reporter.replies(0, rows)
-    reporter.step({"step": 0} | metrics, [], pool.calls.take_spans())
+    reporter.step({"step": 0} | metrics, [], pool.replicas.cluster.calls.take_spans())
     if "val/reward" not in metrics:
         raise RunError(
             "No reply could be scored. Set reward.on_error=stop to see the reward's error"
@@ -157,7 +156,7 @@ def _evaluate(context: start.Context) -> list[Path]:
     return [context.folder / "samples/val-0.jsonl"] if rows else []
 
 
-def _train(context: start.Context, resumed: Checkpoint | None) -> list[Path]:
+def _train(context: Context, resumed: Checkpoint | None) -> list[Path]:
     config, task, folder = context.config, context.task, context.folder
     parts = start.for_training(context, resumed.state["step"] if resumed else 0)
     model = config.model.path

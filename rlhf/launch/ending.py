@@ -4,20 +4,21 @@ import contextlib
 from pathlib import Path
 
 from rlhf.errors import RunError, Stopped, lack_of_space
-from rlhf.runtime.calls import WorkerError
+from rlhf.runtime.failures import WorkerError
 from rlhf.steps import Parts, Steps
+from rlhf.training.roles import Actor
 
 
 def finish(parts: Parts, model: Path, chat_template: str | None) -> list[Path]:
     """Save the last step, and export the actor if it has been updated. Gives what was written."""
-    actor = parts.groups["actor"]
+    actor = parts.learner.actor.group
     with actor.cluster.calls.uninterrupted():
         parts.saver.save(parts.progress.finished)
         parts.saver.finish()
         if not parts.learner.version:
             return []
         try:
-            actor.wait(actor.call("export", model, chat_template))
+            actor.wait(actor.call(Actor.export, model, chat_template))
         except WorkerError as error:
             if reason := lack_of_space(error):
                 raise RunError(f"Cannot write {model}: {reason}") from error
@@ -29,7 +30,7 @@ def rescue(parts: Parts, steps: Steps, cause: BaseException, folder: Path) -> No
     """Save the last finished step if the trainers still hold it, and say what was kept."""
     with contextlib.suppress(Exception):  # The step is worth more than its record.
         steps.salvage()
-    died = isinstance(cause, WorkerError) and cause.died
+    died = isinstance(cause, RunError) and cause.recoverable
     obstacle = _save(parts, cause, suspect=not died and not isinstance(cause, Stopped))
     if obstacle and not died:  # A save under way may yet become whole, unless a rank is gone.
         parts.saver.settle()
@@ -54,7 +55,7 @@ def _save(parts: Parts, cause: BaseException, suspect: bool) -> str:
     if not progress.whole:
         return "the weights are part of the way into the next step"
     try:
-        if not parts.syncer.turns.clear_for(list(parts.learner.updates)):
+        if not parts.residency.clear_for(list(parts.learner.updates)):
             return "a trainer rank has failed, or does not answer"
         saver.save(progress.finished, suspect)
         saver.finish()

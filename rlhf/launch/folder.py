@@ -7,6 +7,7 @@ import os
 import secrets
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from rlhf.config.modes import only_evaluates
 from rlhf.config.schema import Config
 from rlhf.errors import InputError
 from rlhf.launch import starts
-from rlhf.planning.plan import Plan
+from rlhf.planning.nodes import Node
 from rlhf.reporting.records import write_whole
 from rlhf.runtime import environment, survey
 
@@ -24,17 +25,18 @@ IDENTITY = "identity.json"
 OUTPUTS = ("config.yaml", "plan.json", "metrics.jsonl", "samples", "starts", "model", "report.html")
 
 
-def locate(config: Config, say: Callable[[str], None]) -> Path:
-    """Find the run's folder, and make `run.dir` and `run.checkpoint_dir` absolute."""
+def locate(config: Config, say: Callable[[str], None]) -> tuple[Config, Path]:
+    """The config with `run.dir` and `run.checkpoint_dir` made absolute, and the run's folder."""
     run = config.run
     unique = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
     if not is_local(run.dir or ""):
         raise InputError(f"run.dir={run.dir} must be a folder; run.checkpoint_dir takes a URL")
     folder = _lasting("run.dir", run.dir or unique, say)
-    run.dir = str(folder)
+    run = replace(run, dir=str(folder))
     if run.checkpoint_dir and is_local(run.checkpoint_dir):
-        run.checkpoint_dir = str(_lasting("run.checkpoint_dir", run.checkpoint_dir, say))
-    return folder
+        checkpoints = _lasting("run.checkpoint_dir", run.checkpoint_dir, say)
+        run = replace(run, checkpoint_dir=str(checkpoints))
+    return replace(config, run=run), folder
 
 
 def store_of(config: Config, folder: Path) -> Store:
@@ -166,11 +168,11 @@ def _allow_starting_over(config: Config, folder: Path, say: Callable[[str], None
         say("Warning: the run has no checkpoint yet, so it starts again from step 1")
 
 
-def check_visible(plan: Plan, folder: Path, store: Store, files: list[str]) -> None:
+def check_visible(used: list[Node], folder: Path, store: Store, files: list[str]) -> None:
     """A fresh file proves that a folder is shared, and not just one of the same name."""
     shared = [folder, *([Path(store.url)] if is_local(store.url) else [])]
     marks = [place / f".seen-{secrets.token_hex(4)}" for place in shared]
-    nodes = {node.id: node for node in plan.layout.nodes}
+    nodes = {node.id: node for node in used}
     try:
         for mark in marks:
             mark.parent.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,7 @@
 """Turns a model's hub name into a folder of one commit, which each node downloads once."""
 
 import contextlib
+import math
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import Any
 import ray
 
 from rlhf.errors import InputError, RunError
+from rlhf.runtime import survey
 from rlhf.runtime.environment import Environment
 from rlhf.runtime.reservation import Reservation
 
@@ -80,32 +82,29 @@ class Snapshot:
 
 def download(
     snapshot: Snapshot,
-    bundles: list[int],
+    bundles: dict[str, int],
     reservation: Reservation,
     environment: Environment,
     interrupt: Callable[[], None],
-) -> dict[int, str]:
-    """The model's folder for each bundle, since nodes' caches may lie in different places."""
-    nodes = reservation.layout.nodes
+) -> dict[str, str]:
+    """The model's folder by node id, as caches may lie anywhere. `bundles` has one on each node."""
     task = ray.remote(
         num_cpus=0, max_calls=1, max_retries=0, runtime_env={"env_vars": environment.given}
     )(_on_node)
     calls = {
-        node: task.options(scheduling_strategy=reservation.strategy(bundle)).remote(
-            snapshot, environment.secrets
-        )
-        for node, bundle in {nodes[bundle]: bundle for bundle in bundles}.items()
+        reservation.nodes[bundle]: task.options(
+            scheduling_strategy=reservation.strategy(bundle)
+        ).remote(snapshot, environment.secrets)
+        for bundle in bundles.values()
     }
     folders = {}
     for node, call in calls.items():
-        while not ray.wait([call], timeout=0.2)[0]:
-            interrupt()
         try:
-            folders[node] = ray.get(call)
+            (folders[node.id],) = survey.results([call], [node.id], math.inf, interrupt)
         except ray.exceptions.RayError as error:
             cause = getattr(error, "cause", error)
             raise RunError(f"Node {node.address} cannot download a model. {cause}") from error
-    return {bundle: folders[nodes[bundle]] for bundle in bundles}
+    return folders
 
 
 def _on_node(snapshot: Snapshot, secrets: dict[str, str]) -> str:

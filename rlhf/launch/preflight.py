@@ -52,6 +52,8 @@ class Task:
     loop: Callable[..., None]
     models: Models
     data: data.Data
+    steps: int
+    """`run.steps`, or what `data.epochs` comes to."""
     preview: str
     identity: dict[str, Any]
     """What a resume must not change."""
@@ -77,7 +79,6 @@ def describe_models(config: Config, say: Callable[[str], None], earlier: dict[st
         else:
             source.check_weights()
     shapes = {role: source.shape(KINDS[role]) for role, source in sources.items()}
-    _fit_context(config, shapes, say)
     return Models(sources, snapshots, shapes)
 
 
@@ -103,21 +104,22 @@ def check(config: Config, models: Models, say: Callable[[str], None]) -> Task:
     loaded = data.load(config.data, renderer, config.run.seed, rewards.answer_check(config.reward))
     for note in loaded.notes:
         say(note)
+    steps = config.run.steps
     if config.data.epochs is not None:
-        rows = config.data.epochs * len(loaded.train)
-        config.run.steps = math.ceil(rows / config.data.prompts_per_step)
-    if not config.run.steps and loaded.val is None and not config.run.dry:
+        steps = math.ceil(config.data.epochs * len(loaded.train) / config.data.prompts_per_step)
+    if not steps and loaded.val is None and not config.run.dry:
         raise InputError("run.steps=0 only evaluates, which needs data.val")
     first = (loaded.val if loaded.val and only_evaluates(config) else loaded.train)[0]
     text = tokenizer.decode(renderer.encode(first.content))
     for prompt in (first, loaded.unanswered):
         if prompt is not None and config.reward.function is not None:
-            facts = tokenizer.eos_token or "", config.run.steps, bool(config.rollout.episode)
+            facts = tokenizer.eos_token or "", steps, bool(config.rollout.episode)
             rewards.check(config.reward, prompt, renderer.text(prompt.content), *facts)
     preview = f"The first prompt ({first.origin}), with the answer {first.answer!r}:\n{text}"
     identity = _identity(config, models, loaded) | {"data.chat_template": renderer.template}
     algorithm, files = Algorithm(config.algorithm), _files(config, models)
-    return Task(algorithm, loop, models, loaded, preview, identity, _digests(config, loaded), files)
+    digests = _digests(config, loaded)
+    return Task(algorithm, loop, models, loaded, steps, preview, identity, digests, files)
 
 
 def check_engine(config: Config, plan: Plan) -> None:
@@ -168,18 +170,19 @@ def _check_models(sources: dict[str, Source], tokenizer: Any) -> None:
         raise InputError(f"reward.model has {labels} labels: use a model with one score or two")
 
 
-def _fit_context(config: Config, shapes: dict[str, Shape], say: Callable[[str], None]) -> None:
-    contexts = [shape.context for role, shape in shapes.items() if role != "reward"]
+def fit_context(config: Config, models: Models, say: Callable[[str], None]) -> Config:
+    """The config, with `data.max_prompt_tokens` lowered to what the models can read."""
+    contexts = [shape.context for role, shape in models.shapes.items() if role != "reward"]
     context, new = min(filter(None, contexts), default=None), config.rollout.max_new_tokens
     if context is None or config.data.max_prompt_tokens + new <= context:
-        return
+        return config
     if new >= context:
         raise InputError(
             f"rollout.max_new_tokens={new} leaves no room for a prompt in the model's context of "
             f"{context} tokens. Lower it"
         )
-    config.data.max_prompt_tokens = context - new
     say(f"The model reads {context} tokens, so data.max_prompt_tokens is {context - new}")
+    return replace(config, data=replace(config.data, max_prompt_tokens=context - new))
 
 
 def _identity(config: Config, models: Models, loaded: data.Data) -> dict[str, Any]:

@@ -1,4 +1,7 @@
-"""An episode is `async (prompt, generate) -> Trajectory`. It runs once for each sample."""
+"""An episode is `async (prompt, generate) -> Trajectory`. It runs once for each sample.
+
+One that starts new contexts returns a list, with a trajectory for each.
+"""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -31,7 +34,7 @@ class Generate:
         return await self._request(list(ids), room, int(seed) >> 1)
 
 
-Episode = Callable[[Prompt, Generate], Awaitable[Trajectory]]
+Episode = Callable[[Prompt, Generate], Awaitable[Trajectory | list[Trajectory]]]
 
 
 async def one_turn(prompt: Prompt, generate: Generate) -> Trajectory:
@@ -40,16 +43,22 @@ async def one_turn(prompt: Prompt, generate: Generate) -> Trajectory:
     return trajectory
 
 
-def check(trajectory: Any, prompt: Prompt) -> None:
+def checked(returned: Any, prompt: Prompt) -> list[Trajectory]:
+    """What an episode returned, as its list of contexts."""
+    played = returned if isinstance(returned, list) and returned else [returned]
+    if fault := next(filter(None, map(_fault, played)), None):
+        raise RunError(f"rollout.episode {fault}, for {prompt.origin}")
+    if len(set(map(id, played))) < len(played):
+        raise RunError(f"rollout.episode returned one Trajectory twice, for {prompt.origin}")
+    return played
+
+
+def _fault(trajectory: Any) -> str | None:
     if not isinstance(trajectory, Trajectory):
-        fault = f"returned a {type(trajectory).__name__}, not a Trajectory"
-    elif not trajectory.prompt_ids or not trajectory.ids:
-        fault = "returned a Trajectory with no prompt or nothing after it"
-    elif (len(trajectory.mask), sum(trajectory.mask)) != (
-        len(trajectory.ids),
-        len(trajectory.logprobs),
-    ):
-        fault = "changed a Trajectory other than by add_reply and add_observation"
-    else:
-        return
-    raise RunError(f"rollout.episode {fault}, for {prompt.origin}")
+        return f"returned a {type(trajectory).__name__}, not a Trajectory or a list of some"
+    if not trajectory.prompt_ids or not trajectory.ids:
+        return "returned a Trajectory with no prompt or nothing after it"
+    lengths = len(trajectory.ids), len(trajectory.logprobs)
+    if (len(trajectory.mask), sum(trajectory.mask)) != lengths:
+        return "changed a Trajectory other than by add_reply and add_observation"
+    return None

@@ -66,7 +66,6 @@ def _groups(
             )
             jobs.append(pool.submit([request], "evaluate"))
         activity(f"evaluating {row}/{len(prompts)}")
+        pool.wait_until(lambda: jobs[0].groups)
         job = jobs.popleft()
-        while pool.calls.first([job.call]).lost:
-            pool.resend(job)
-        yield job.requests[0], job.groups()[0]
+        yield job.requests[0], job.groups[0]

@@ -1,81 +1,158 @@
-"""Spreads groups over the replicas, and sends again those that a dead replica took with it."""
+"""Routes groups to the replicas, and sends again those that a dead replica took with it."""
 
+import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Protocol
 
-from rlhf.rollout.replica import GroupRequest
-from rlhf.runtime.calls import Call, WorkerError
+from rlhf.rollout.replica import GroupRequest, Replica
+from rlhf.runtime.calls import Call
+from rlhf.runtime.failures import WorkerError
 from rlhf.runtime.groups import WorkerGroup
+from rlhf.runtime.residency import Engines, Residency
 from rlhf.samples import Batch
+
+
+class Weights(Protocol):
+    """Where the replicas' weights come from: a `Syncer`, or `FromDisk`."""
+
+    def wake(self) -> None: ...
+
+    def admit(self) -> None: ...
+
+
+@dataclass
+class FromDisk(Weights):
+    """For a run with no trainer."""
+
+    replicas: WorkerGroup[Replica]
+
+    def wake(self) -> None:
+        """Its engines never sleep."""
+
+    def admit(self) -> None:
+        self.replicas.wait(self.replicas.call_now(Replica.use_loaded_weights))
 
 
 @dataclass(eq=False)
 class Job:
+    """Whole groups for one replica, so that a group's samples share their prompt's cache."""
+
     requests: list[GroupRequest]
     name: str
     """What the timeline and messages call it."""
-    call: Call
+    then: "Callable[[Job], None]"
+    groups: list[Batch] = field(default_factory=list)
+    """Once it is done, one for each request. A group is empty if all its rewards were skipped."""
 
-    def groups(self) -> list[Batch]:
-        """One for each request. It is empty if all its rewards were skipped."""
-        groups: dict[int, Batch] = {request.group: [] for request in self.requests}
-        parts = (self.call.bulk,)
-        for sample in self.call.value:
-            sample.parts = parts
-            groups[sample.group].append(sample)
-        return list(groups.values())
+    @property
+    def load(self) -> int:
+        return sum(request.samples for request in self.requests)
 
 
 class Pool:
+    """Jobs end, and lost ones go to the other replicas, in any of the driver's waits.
+
+    What must wait itself (waking the engines, replacing replicas) is done in `wait_until`.
+    """
+
     def __init__(
         self,
-        replicas: WorkerGroup,
-        on_death: Callable[[WorkerError], None],
-        resync: Callable[[], None],
-        wake: Callable[[], None],
+        replicas: WorkerGroup[Replica],
+        residency: Residency,
+        weights: Weights,
+        replace: Callable[[list[WorkerError]], None],
     ) -> None:
-        """`on_death` raises if no more workers may be replaced. `resync` connects and syncs."""
-        self.replicas, self.calls = replicas, replicas.cluster.calls
-        self._on_death, self._resync, self._wake = on_death, resync, wake
-        self._next = 0
-        self._born = [0.0] * len(replicas)
+        """`replace` starts new replicas for dead ones, as far as it can, or raises."""
+        self.replicas, self._calls = replicas, replicas.cluster.calls
+        self._residency, self._weights, self._replace = residency, weights, replace
+        self._members = {info.rank: info for info in replicas.members}
+        self._load = dict.fromkeys(self._members, 0)
+        """The unfinished samples of each replica that takes jobs."""
+        self._dead: dict[int, WorkerError] = {}
+        self._unsent: list[Job] = []
 
-    def submit(self, requests: list[GroupRequest], name: str = "generate") -> Job:
-        """Replicas take jobs in rotation, which gives each an even share of a step."""
-        self._wake()
-        self._next = (self._next + 1) % len(self.replicas)
-        return Job(requests, name, self._generate(self._next, name, requests))
+    def submit(
+        self, requests: list[GroupRequest], name: str, then: Callable[[Job], None] = lambda _: None
+    ) -> Job:
+        """This never waits. `then` runs when the job is done, and must not wait either."""
+        job = Job(requests, name, then)
+        self._route(job)
+        return job
 
-    def resend(self, job: Job) -> Call:
-        """The seeds are the requests', so the samples are those that were lost."""
-        self._replace_if_lost(job.call)
-        job.call = self._generate(job.call.info.rank, job.name, job.requests)
-        return job.call
+    def wait_until(self, condition: Callable[[], object]) -> None:
+        while True:
+            self._recover()
+            if self._unsent:
+                self._weights.wake()
+            while self._unsent and self._load:
+                self._send(self._unsent.pop(0))
+            if not self._dead:
+                if condition():
+                    return
+                self._calls.wait_for_any()
 
-    def replace_dead(self) -> None:
-        """Find the replicas that died with no request to show it."""
-        checks = [
-            self._retriable(self.replicas.on(rank, "check_alive"))
-            for rank in range(len(self.replicas))
-        ]
-        self.calls.wait(checks)
+    def drain(self) -> None:
+        self.wait_until(lambda: not any(self._load.values()))
+
+    def check(self) -> None:
+        """Before a sync, which needs them all, replace the replicas that died unnoticed."""
+        if self._residency.engines is Engines.SERVING:  # Otherwise a new engine might not fit.
+            self._find_dead()
+            self.wait_until(lambda: True)
+
+    def _route(self, job: Job) -> None:
+        if self._load and not self._unsent and self._residency.engines is Engines.SERVING:
+            self._send(job)
+        else:
+            self._unsent.append(job)
+
+    def _send(self, job: Job) -> None:
+        """To the replica with the least load; of several, to the first."""
+        rank = min(self._load, key=self._load.__getitem__)
+        self._load[rank] += job.load
+        call: Call[Batch] = Call(
+            self._members[rank], job.name, then=functools.partial(self._job_ended, job)
+        )
+        self.replicas.send(call, Replica.generate, *job.requests)
+
+    def _job_ended(self, job: Job, call: Call[Batch]) -> None:
+        if call.lost:  # The seeds are the requests', so the samples will be those that were lost.
+            self._note_death(call)
+            return self._route(job)
+        if call.info.rank in self._load:
+            self._load[call.info.rank] -= job.load
+        groups: dict[int, Batch] = {request.group: [] for request in job.requests}
+        for sample in call.value:
+            sample.parts = (call.part,)
+            groups[sample.group].append(sample)
+        job.groups = list(groups.values())
+        job.then(job)
+
+    def _note_death(self, call: Call) -> None:
+        if call.lost:
+            self._load.pop(call.info.rank, None)
+            self._dead.setdefault(call.info.rank, call.lost)
+
+    def _find_dead(self) -> None:
+        alive = [info for info in self.replicas.members if info.rank not in self._dead]
+        checks: list[Call[None]] = [Call(i, "check_alive", then=self._note_death) for i in alive]
         for call in checks:
-            self._replace_if_lost(call)
+            self.replicas.send(call, Replica.check_alive)
+        self._calls.wait(checks)
 
-    def _replace_if_lost(self, call: Call) -> None:
-        rank = call.info.rank
-        if call.lost and call.began > self._born[rank]:
-            self._on_death(call.lost)
-            started = self.replicas.replace(rank)
-            self._born[rank] = started.began
-            self.calls.wait([started])
-            self._resync()
-
-    def _generate(self, rank: int, name: str, requests: list[GroupRequest]) -> Call:
-        call = self.replicas.on(rank, "generate", *requests, bulk=True)
-        call.name = name
-        return self._retriable(call)
-
-    def _retriable(self, call: Call) -> Call:
-        call.retriable = True
-        return call
+    def _recover(self) -> None:
+        """Replicas that died together are replaced together. The others go on generating."""
+        if not self._dead:
+            return
+        self._find_dead()
+        while self._dead:
+            errors = list(self._dead.values())
+            for error in errors:
+                self.replicas.remove(error.info)
+                del self._dead[error.info.rank]
+            self._replace(errors)
+            self._find_dead()
+        self._weights.admit()
+        self._members = {info.rank: info for info in self.replicas.members}
+        self._load = {r: self._load.get(r, 0) for r in self._members if r not in self._dead}

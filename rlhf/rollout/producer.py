@@ -1,5 +1,7 @@
 """The one producer: draws prompts, keeps the replicas busy, and hands a step its groups."""
 
+import itertools
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -13,6 +15,7 @@ from rlhf.rollout.engines import Sampling
 from rlhf.rollout.pool import Job, Pool
 from rlhf.rollout.replica import GroupRequest
 from rlhf.samples import Batch, Prompt
+from rlhf.sync.syncer import Counts
 
 MAX_BATCHES = 64
 """In a step. Each costs the driver a call to every rank, and more would gain no overlap."""
@@ -43,7 +46,7 @@ class StepSamples:
 
 
 def deal(draws: list[int], replicas: int) -> list[list[int]]:
-    """The draws of each job. The larger jobs come first, so that a rotation spreads them evenly."""
+    """The draws of each job. The larger jobs come first, so that they spread evenly."""
     count = min(len(draws), MAX_JOBS * replicas)
     return [share.tolist() for share in np.array_split(draws, count)]
 
@@ -56,7 +59,7 @@ class Producer:
         config: Config,
         prompts: data.Prompts,
         pool: Pool,
-        version: Callable[[], int],
+        counts: Counts,
         round_tokens: int | None,
         overlap: bool,
         activity: Callable[[str], None],
@@ -64,9 +67,13 @@ class Producer:
         """A batch is handed on once it has `round_tokens`; with None, a step is one batch."""
         self.config, self.prompts, self.pool = config, prompts, pool
         self.position, self.generated = Position(), StepSamples()
-        self._version, self._round_tokens, self._overlap = version, round_tokens, overlap
+        self._counts, self._round_tokens, self._overlap = counts, round_tokens, overlap
         self._activity = activity
         self._jobs: dict[int, list[Job]] = {}
+        """By step, those that were issued before their step began."""
+        self._running: set[Job] = set()
+        self._ready: deque[Batch] = deque()
+        self._refills = 0
 
     def state_dict(self) -> dict[str, Any]:
         return {"position": asdict(self.position)}
@@ -98,44 +105,56 @@ class Producer:
             groups += 1
             tokens += sum(sample.length for sample in group) + group[0].prompt_length
         if not self._overlap:
-            self.pool.replicas.drain()
+            self.pool.drain()
         if ready:
             yield sorted(ready, key=lambda sample: sample.id)
         self.generated.complete = True
 
     def _finished(self, jobs: list[Job]) -> Iterator[Batch]:
-        """Groups as they end. One with equal rewards may be replaced by the next prompt."""
-        algorithm, wanted = self.config.algorithm, self.config.data.prompts_per_step
-        size = self.config.rollout.samples_per_prompt
-        refills, kept = wanted * (algorithm.max_refills or 0), 0
-        running = {job.call: job for job in jobs}
-        while running:
-            self._activity(f"generating {kept}/{wanted}")
-            job = running.pop(self.pool.calls.first(running))
-            if job.call.lost:
-                running[self.pool.resend(job)] = job
-                continue
-            self.generated.prompts |= {request.group: request.prompt for request in job.requests}
-            for group in job.groups():
-                self.generated.skipped += size - len(group)
-                if algorithm.max_refills is not None and len({s.reward for s in group}) <= 1:
-                    self.generated.filtered.append(group)
-                    if refills:
-                        refills -= 1
-                        running |= {new.call: new for new in self._submit(self._draw(1), 0)}
-                elif len(group) > 1 or len(group) == size:  # One alone has no baseline.
-                    self._penalise(group)
-                    self.generated.kept += group
-                    kept += 1
-                    yield group
-                else:
-                    self.generated.skipped += len(group)
+        """This step's groups, as they end."""
+        wanted = self.config.data.prompts_per_step
+        self._refills = wanted * (self.config.algorithm.max_refills or 0)
+        self._running, self._ready = set(jobs), deque()
+        for job in [job for job in jobs if job.groups]:
+            self._take_in(job)
+        for count in itertools.count():
+            self._activity(f"generating {count}/{wanted}")
+            self.pool.wait_until(lambda: self._ready or not self._running)
+            if not self._ready:
+                return
+            yield self._ready.popleft()
+
+    def _take_in(self, job: Job) -> None:
+        """Keep a finished job's groups. One with equal rewards may be replaced by the next prompt.
+
+        This runs in whichever wait the driver is in, so a refill never waits for the trainers.
+        """
+        if job not in self._running:  # Its step has not begun.
+            return
+        self._running.remove(job)
+        size, generated = self.config.rollout.samples_per_prompt, self.generated
+        generated.prompts |= {request.group: request.prompt for request in job.requests}
+        for group in job.groups:
+            generated.skipped += size - len(group)
+            filtering = self.config.algorithm.max_refills is not None
+            if filtering and len({sample.reward for sample in group}) <= 1:
+                generated.filtered.append(group)
+                if self._refills:
+                    self._refills -= 1
+                    self._running.update(self._submit(self._draw(1), 0))
+            elif len(group) > 1 or len(group) == size:  # One alone has no baseline.
+                self._penalise(group)
+                generated.kept += group
+                self._ready.append(group)
+            else:
+                generated.skipped += len(group)
 
     def _penalise(self, group: Batch) -> None:
         algorithm, limit = self.config.algorithm, self.config.rollout.max_new_tokens
         for sample in group if algorithm.overlong_buffer else ():
+            longest = max(size.length for size in sample.sizes)  # Each context has the limit.
             sample.scores["overlong"] = overlong_penalty(
-                sample.length, limit, algorithm.overlong_buffer, algorithm.overlong_factor
+                longest, limit, algorithm.overlong_buffer, algorithm.overlong_factor
             )
             sample.reward += sample.scores["overlong"]
 
@@ -145,9 +164,8 @@ class Producer:
 
     def _submit(self, draws: list[int], steps_ahead: int) -> list[Job]:
         shares = deal(draws, len(self.pool.replicas))
-        return [
-            self.pool.submit([self._request(d, steps_ahead) for d in share]) for share in shares
-        ]
+        requests = [[self._request(draw, steps_ahead) for draw in share] for share in shares]
+        return [self.pool.submit(own, "generate", self._take_in) for own in requests]
 
     def _request(self, draw: int, steps_ahead: int) -> GroupRequest:
         config, rollout = self.config, self.config.rollout
@@ -158,5 +176,5 @@ class Producer:
             rollout.samples_per_prompt,
             Sampling(rollout.temperature, rollout.top_p, rollout.top_k),
             (config.run.seed, 0, epoch, row),
-            self._version() + steps_ahead - rollout.max_staleness,
+            self._counts.version + steps_ahead - rollout.max_staleness,
         )

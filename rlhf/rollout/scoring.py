@@ -2,13 +2,14 @@
 
 import itertools
 import os
-from typing import Any
+from typing import Any, SupportsFloat
 
 import ray
 
 from rlhf.config.schema import Config
 from rlhf.errors import PeerDied
 from rlhf.rewards import Attempt, RewardPool, Score, results
+from rlhf.rewards.model import RewardModel
 from rlhf.rewards.signatures import TrainerState
 from rlhf.rewards.totals import Part
 from rlhf.runtime.host import WorkerInfo
@@ -24,14 +25,14 @@ class Scorer:
         self._pool = RewardPool(config.reward, processes)
 
     async def score(
-        self, prompt: Prompt, attempts: list[Attempt], trajectories: list[Trajectory], version: int
+        self, prompt: Prompt, attempts: list[Attempt], played: list[list[Trajectory]], version: int
     ) -> list[Score | None]:
         """None for a sample that is skipped. `version` is the weights': the steps finished."""
         others = []
         if self._config.reward.model:
             others.append(self._by_model(prompt, attempts))
         if self._config.rollout.episode:
-            others.append(self._by_episode(trajectories))
+            others.append(self._by_episode(played))
         state = TrainerState(version, self._config.run.steps)
         return await self._pool.score(prompt, attempts, state, others)
 
@@ -39,15 +40,23 @@ class Scorer:
         config, (rank, judge) = self._config.reward, next(self._judges)
         completions = [attempt.completion for attempt in attempts]
         try:
-            scores = await judge.call.remote("score", prompt.content, completions)
+            scores = await judge.call.remote(RewardModel.score, prompt.content, completions)
         except ray.exceptions.RayActorError:
             raise PeerDied(f"reward rank {rank}") from None
         source = f"reward.model={config.model}"
         outcomes = results.read(scores, len(attempts), may_abstain=False)
         return [Part(source, "model", config.model_weight, outcome) for outcome in outcomes]
 
-    async def _by_episode(self, trajectories: list[Trajectory]) -> list[Part]:
+    async def _by_episode(self, played: list[list[Trajectory]]) -> list[Part]:
         source = f"rollout.episode={self._config.rollout.episode}"
-        rewards = [trajectory.reward for trajectory in trajectories]
-        outcomes = results.read(rewards, len(rewards), may_abstain=True)
+        outcomes = results.read(list(map(_own_reward, played)), len(played), may_abstain=True)
         return [Part(source, "episode", 1.0, outcome) for outcome in outcomes]
+
+
+def _own_reward(trajectories: list[Trajectory]) -> Any:
+    """The sum of those that are set. One that is no number stands for all, and is refused."""
+    given = [t.reward for t in trajectories if t.reward is not None]
+    if len(given) < 2:
+        return given[0] if given else None
+    odd = [reward for reward in given if not isinstance(reward, SupportsFloat)]
+    return odd[0] if odd else sum(given)

@@ -7,7 +7,7 @@ from typing import Any
 
 from rlhf.payloads import fetch
 from rlhf.rollout.producer import StepSamples
-from rlhf.samples import Batch, Prompt, by_group
+from rlhf.samples import Batch, Prompt, by_group, sequences_of
 
 
 def metrics(generated: StepSamples, version: int) -> dict[str, float]:
@@ -51,13 +51,15 @@ def describe(groups: list[Batch], skipped: int) -> dict[str, float]:
 
 def rows(samples: Batch, prompts: dict[int, Prompt], trained: bool = True) -> list[dict[str, Any]]:
     """`prompts` has each group's."""
-    texts = fetch([replace(sample, parts=sample.parts[:1]) for sample in samples])
+    sequences = sequences_of([replace(sample, parts=sample.parts[:1]) for sample in samples])
+    texts = iter({"prompt": p["prompt"], "completion": p["completion"]} for p in fetch(sequences))
+    contexts = [[next(texts) for _ in sample.sizes] for sample in samples]
     return [
         {
             "group": sample.group,
             **_provenance(prompts[sample.group]),
-            "prompt": text["prompt"],
-            "completion": text["completion"],
+            **last,
+            **({"earlier": earlier} if earlier else {}),
             "answer": prompts[sample.group].answer,
             "reward": sample.reward,
             "scores": sample.scores,
@@ -65,7 +67,7 @@ def rows(samples: Batch, prompts: dict[int, Prompt], trained: bool = True) -> li
             "finish_reason": sample.finish_reason,
             **({"extras": sample.extras} if sample.extras else {}),
         }
-        for sample, text in zip(samples, texts, strict=True)
+        for sample, (*earlier, last) in zip(samples, contexts, strict=True)
     ]
 
 

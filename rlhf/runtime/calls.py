@@ -2,81 +2,45 @@
 
 import contextlib
 import queue
-import re
 import time
-from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import ray
 
-from rlhf.errors import EngineDied, InputError, PeerDied, RunError
+from rlhf.errors import RunError
+from rlhf.runtime import survey
+from rlhf.runtime.failures import WorkerError, log_tail
 from rlhf.runtime.host import WorkerInfo
 
 Span = tuple[str, str, float, float]
 """Role, name, start and end."""
 DEATH_NOTICE_S = 2
-MEMORY_KEYS = {
-    "rollout": "rollout.memory_fraction, rollout.tensor_parallel or placement.sleep",
-    "reference": "actor.micro_batch_tokens or reference.offload",
-}
-TRAINER_KEYS = (
-    "actor.micro_batch_tokens, actor.gradient_checkpointing, actor.zero_stage, actor.offload or "
-    "placement.sleep"
-)
+NODE_CHECK_S = 2
+R = TypeVar("R")
 
 
 @dataclass(eq=False)
-class Call:
+class Call(Generic[R]):
+    """One call of one worker, from when it is made until its result has been taken in."""
+
     info: WorkerInfo
     name: str
-    bulk: Any = None
-    """A reference to the call's second result, which the driver never fetches."""
     on_all_ranks: bool = False
     """Only then can it hold collectives."""
+    then: "Callable[[Call[R]], None] | None" = None
+    """Runs as the call ends, inside whichever wait the driver is in. It must not wait itself.
+
+    If the worker of such a call dies, `lost` is set and nothing is raised.
+    """
+    part: Any = None
+    """For a method marked `stores_part`, a reference to what it stores."""
     began: float = field(default_factory=time.time)
     done: bool = False
-    value: Any = None
-    retriable: bool = False
-    lost: "WorkerError | None" = None
-    """If the worker of a retriable call dies, this is set and nothing is raised."""
-
-
-class WorkerError(RunError):
-    def __init__(self, call: Call, error: BaseException) -> None:
-        cause = getattr(error, "cause", None)
-        self.of_peer = isinstance(cause, PeerDied)
-        gone = isinstance(error, ray.exceptions.RayActorError) or isinstance(cause, EngineDied)
-        self.died = gone or self.of_peer
-        if self.of_peer:
-            self.summary = f"{cause} died"
-            super().__init__(f"{self.summary}. Its log is in {call.info.log.parent}")
-            return
-        told = isinstance(cause, RunError | InputError)
-        detail = str(cause) if told else _below_host(str(error))
-        if isinstance(error, ray.exceptions.RayActorError):
-            detail = detail.strip().splitlines()[-1]
-        tail = log_tail(call.info, 25) if self.died or not told else ""
-        if "out of memory" in (detail + tail).lower():
-            keys = MEMORY_KEYS.get(call.info.role, TRAINER_KEYS)
-            tail += f"\nThe {call.info.role} ran out of memory: change {keys}."
-        self.summary = f"{call.info} {'died' if self.died else 'failed'} in {call.name}"
-        super().__init__(f"{self.summary}: {detail.strip()}{tail}")
-
-
-def _below_host(trace: str) -> str:
-    """A worker's traceback without Ray's own heading and frames."""
-    return re.sub(r'(?s)^.*rlhf/runtime/host\.py".*?(?=\n  File |\n\S)', "it raised:", trace)
-
-
-def log_tail(info: WorkerInfo, count: int) -> str:
-    if not info.log.exists():
-        return ""
-    with info.log.open(errors="replace") as lines:
-        text = re.sub(r"\x1b\[[\d;]*m", "", "".join(deque(lines, count))).rstrip()
-    return f"\nThe end of {info.log}:\n{text}" if text else ""
+    value: R = None  # type: ignore[assignment]
+    lost: WorkerError | None = None
 
 
 def _first_log(members: list[WorkerInfo]) -> str:
@@ -87,19 +51,18 @@ class Calls:
     def __init__(
         self,
         stall_s: float,
-        start_s: float = 0,
         interrupt: Callable[[], None] = lambda: None,
         stacks: Callable[[list[WorkerInfo]], str] = _first_log,
     ) -> None:
-        """While a worker loads, `start_s` of silence is allowed too.
+        """`interrupt` runs several times a second in a wait, and may raise to end it.
 
-        `interrupt` runs several times a second in a wait, and may raise to end it. `stacks` quotes
-        what stalled workers are doing.
+        `stacks` quotes what stalled workers are doing.
         """
-        self.stall_s, self.start_s = stall_s, start_s
+        self.stall_s = stall_s
         self.open: set[Call] = set()
         self.stalled = False
-        self._interrupt, self.stacks = interrupt, stacks
+        self._interrupt, self._stacks = interrupt, stacks
+        self._start_s = 0.0
         self._spans: list[Span] = []
         self._finished: queue.SimpleQueue[tuple[Call, Future[Any], float]] = queue.SimpleQueue()
         self._free_since: dict[str, float] = {}
@@ -108,22 +71,14 @@ class Calls:
         self._broken: set[str] = set()
         """Roles with a dead rank, or whose ranks may be in different collectives."""
 
-    def watch(
-        self,
-        reference: Any,
-        info: WorkerInfo,
-        name: str,
-        bulk: Any = None,
-        on_all_ranks: bool = False,
-    ) -> Call:
-        call = Call(info, name, bulk, on_all_ranks)
+    def watch(self, reference: Any, call: Call[R]) -> Call[R]:
         self.open.add(call)
         reference.future().add_done_callback(
             lambda future: self._finished.put((call, future, time.time()))
         )
         return call
 
-    def wait(self, calls: Iterable[Call]) -> list[Any]:
+    def wait(self, calls: Iterable[Call[R]]) -> list[R]:
         """The results, in order."""
         calls = list(calls)
         self._raise_postponed()
@@ -132,18 +87,27 @@ class Calls:
                 self._next()
         return [call.value for call in calls]
 
-    def first(self, calls: Collection[Call]) -> Call:
-        """Any one of `calls` that has ended."""
+    def wait_for_any(self) -> None:
+        """Return when one more call has ended."""
         self._raise_postponed()
-        ended = next((call for call in calls if call.done), None)
-        while ended is None or ended not in calls:
-            ended = self._next()
-        return ended
+        self._next()
 
     def take_spans(self) -> list[Span]:
         """The work that has finished since the last time, for the timeline."""
         spans, self._spans = self._spans, []
         return spans
+
+    @contextlib.contextmanager
+    def starting(self, limit_s: float) -> Iterator[None]:
+        """For waits on new workers, which may be silent for `limit_s`.
+
+        Ray would let one that is meant for a lost node pend for ever, so the nodes are watched.
+        """
+        before, self._start_s = self._start_s, limit_s
+        try:
+            yield
+        finally:
+            self._start_s = before
 
     @contextlib.contextmanager
     def uninterrupted(self) -> Iterator[None]:
@@ -174,24 +138,29 @@ class Calls:
             self._postponed = None
             raise failure
 
-    def _next(self) -> Call:
-        began = time.monotonic()
+    def _next(self) -> None:
+        began = checked = time.monotonic()
         while (event := self._poll(0.2)) is None:
-            if (silence := time.monotonic() - began) > self.stall_s:
-                loading = any(call.name.startswith("start") for call in self.open)
-                if not loading or silence > self.start_s:
-                    self.stalled = True
-                    raise RunError(self._stall(silence))
+            now = time.monotonic()
+            if now - began > max(self.stall_s, self._start_s):
+                self.stalled = True
+                raise RunError(self._stall(now - began))
+            if self._start_s and now - checked > NODE_CHECK_S:
+                survey.require_alive({call.info.node_id for call in self.open if not call.then})
+                checked = now
         call = event[0]
+        if call not in self.open:
+            return
         if failure := self._close(*event):
-            if call.retriable and failure.died and not failure.of_peer:
-                call.lost = failure
-            elif call.retriable and not self._interruptible:
-                self._postponed = self._postponed or failure
+            if call.then and failure.died and not failure.of_peer:
+                call.lost, call.done = failure, True
+            elif call.then and not self._interruptible:
+                self._postponed, call.done = self._postponed or failure, True
+                return
             else:
                 raise self._root_cause(failure)
-            call.done = True
-        return call
+        if call.done and call.then:
+            call.then(call)
 
     def _poll(self, seconds: float) -> tuple[Call, Future[Any], float] | None:
         if self._interruptible:
@@ -210,17 +179,19 @@ class Calls:
             call.value, call.done = future.result(), True
             self._record(call, ended)
             return None
-        dead = isinstance(error, ray.exceptions.RayActorError)
-        if dead or (call.on_all_ranks and call.info.size > 1):
+        failure = WorkerError(call.info, call.name, error)
+        out_of_step = call.on_all_ranks and call.info.size > 1 and not failure.lost_samples
+        if out_of_step or isinstance(error, ray.exceptions.RayActorError):
             self._broken.add(call.info.role)
-        return WorkerError(call, error)
+        return failure
 
     def _root_cause(self, failure: WorkerError) -> WorkerError:
-        """A dead worker's peers may report their broken connections before Ray reports it."""
+        """Others may report broken connections or lost samples before Ray reports the cause."""
         deadline = time.monotonic() + DEATH_NOTICE_S
         while not failure.died and self.open and time.monotonic() < deadline:
-            if (event := self._poll(0.1)) and (other := self._close(*event)) and other.died:
-                return other
+            other = (event := self._poll(0.1)) and self._close(*event)
+            if other and (other.died or (failure.lost_samples and not other.lost_samples)):
+                failure = other
         return failure
 
     def _record(self, call: Call, ended: float) -> None:
@@ -244,4 +215,4 @@ class Calls:
         ]
         head = f"No worker finished anything for {silence:.0f} s (run.stall_s). Waiting for:"
         members = [call.info for _, call in sorted(oldest.items())]
-        return "\n".join([head, *lines]) + self.stacks(members[:8])
+        return "\n".join([head, *lines]) + self._stacks(members[:8])

@@ -1,31 +1,39 @@
 """Worker groups: one Ray actor for each rank, on its bundles, seeing exactly their devices."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
 import ray
 
 from rlhf.runtime import devices
-from rlhf.runtime.calls import Call, Calls, log_tail
+from rlhf.runtime.calls import Call, Calls
 from rlhf.runtime.connect import unblock_sigterm
 from rlhf.runtime.environment import Environment
+from rlhf.runtime.failures import log_tail
 from rlhf.runtime.host import AsyncHost, Host, WorkerInfo, dump_stacks
 from rlhf.runtime.reservation import Reservation
 from rlhf.runtime.survey import on_nodes, working_dir
 
-Method = str | Callable[..., Any]
+P = ParamSpec("P")
+R = TypeVar("R")
+T = TypeVar("T")
+W = TypeVar("W")
+W_co = TypeVar("W_co", covariant=True)
+Method = Callable[Concatenate[W, P], R]
+"""A worker's method, with its arguments and its result."""
+Later = Coroutine[Any, Any, R]
+"""The result of an async method, as a replica's are."""
 
 
-def stacks(reservation: Reservation, pids: dict[str, Call], members: list[WorkerInfo]) -> str:
+def stacks(pids: dict[str, Call], members: list[WorkerInfo]) -> str:
     """Make these workers write their stacks to their logs, and quote those."""
     notes = []
     for info in members:
         if (pid := pids.get(str(info))) and pid.done:
-            node = reservation.layout.nodes[info.bundles[0]]
-            (state,) = on_nodes([node.id], dump_stacks, pid.value)
+            (state,) = on_nodes([info.node_id], dump_stacks, pid.value)
             notes.append(f"\n\n{info} (process {pid.value}) is {state}.{log_tail(info, 40)}")
     return "".join(notes)
 
@@ -40,16 +48,17 @@ class ClusterContext:
     logs: Path
     overlap: bool
     pids: dict[str, Call] = field(default_factory=dict)
+    _spawned: list[Any] = field(default_factory=list)
 
     def info(self, role: str, rank: int, size: int, bundles: list[int]) -> WorkerInfo:
         layout = self.reservation.layout
-        node = layout.nodes[bundles[0]]
-        counts = Counter(other.id for other in layout.nodes)
+        node = self.reservation.nodes[bundles[0]]
+        counts = Counter(other.id for other in self.reservation.nodes)
         sharers = counts[node.id] * (2 if self.overlap and layout.beside_rollout() else 1)
         host = "127.0.0.1" if len(counts) == 1 else node.address
         log = self.logs / f"{role}-{rank}.log"
         return WorkerInfo(
-            role, rank, size, node.address, host, bundles, sharers, log, working_dir()
+            role, rank, size, node.address, node.id, host, bundles, sharers, log, working_dir()
         )
 
     def spawn(self, host: type, info: WorkerInfo, **options: Any) -> Any:
@@ -58,89 +67,138 @@ class ClusterContext:
         environment = replace(self.environment, given=self.environment.given | visible)
         actor = ray.remote(
             num_cpus=0,
+            enable_task_events=False,  # They would double what a call costs the driver.
             scheduling_strategy=self.reservation.strategy(info.bundles[0]),
             runtime_env={"env_vars": environment.given},
             **options,
         )
         # `ps` and Ray's dashboard show the class's name.
         named = type(info.role.title() + host.__name__.removeprefix("Async"), (host,), {})
-        return actor(named).remote(info, environment)
+        self._spawned.append(actor(named).remote(info, environment))
+        return self._spawned[-1]
+
+    def end(self) -> None:
+        """End every worker at once, whatever it is doing."""
+        for handle in self._spawned:
+            ray.kill(handle)
 
 
-class WorkerGroup:
-    """Calls return at once; `wait` gives their results, or the first error of any group."""
+class WorkerGroup(Generic[W_co]):
+    """The client of one role. A call names a method of its class: `actor.call(Actor.step, ...)`.
+
+    Calls give their handles without waiting for results. `wait` gives those, or raises the first
+    error of any group.
+    """
 
     def __init__(
         self,
         cluster: ClusterContext,
         role: str,
+        kind: type[W_co],
         bundles: list[list[int]],
         take_turn: Callable[[], None] = lambda: None,
     ) -> None:
         """`take_turn` returns once this group may use its GPUs."""
-        self.cluster, self.role, self._take_turn = cluster, role, take_turn
+        self.cluster, self.role, self._kind, self._take_turn = cluster, role, kind, take_turn
         self.members = [cluster.info(role, rank, len(bundles), b) for rank, b in enumerate(bundles)]
-        self.handles = [self._spawn(info) for info in self.members]
+        self.handles = {info.rank: self._spawn(info) for info in self.members}
+        self._methods = {id(value) for base in kind.__mro__ for value in vars(base).values()}
 
     def __len__(self) -> int:
         return len(self.members)
 
-    def create(self, path: str, *args: Any) -> list[Call]:
-        """Build the worker `module:Class` on every rank, from its `WorkerInfo` and `args`."""
-        return self.create_each(path, [args] * len(self))
+    def create(self, info: WorkerInfo, *args: Any) -> Call[None]:
+        """Build one rank's worker, from its `WorkerInfo` and `args`."""
+        handle, calls = self.handles[info.rank], self.cluster.calls
+        self.cluster.pids[str(info)] = calls.watch(handle.prepare.remote(), Call(info, "start-up"))
+        return calls.watch(handle.create.remote(self._kind, *args), Call(info, "start-up"))
 
-    def create_each(self, path: str, args: Sequence[tuple]) -> list[Call]:
-        """Like `create`, with arguments for each rank."""
-        self._recipes = [(path, *own) for own in args]
-        return [self._create(rank) for rank in range(len(self))]
+    def add(self, old: WorkerInfo) -> WorkerInfo:
+        """Start a process for a removed rank, wherever its bundles are now. `create` comes next."""
+        info = self.cluster.info(self.role, old.rank, old.size, old.bundles)
+        self.members = sorted([*self.members, info], key=lambda member: member.rank)
+        self.handles[info.rank] = self._spawn(info)
+        return info
 
-    def replace(self, rank: int) -> Call:
-        """End a rank, and build it anew. Only for ranks that share no process group."""
-        ray.kill(self.handles[rank])
-        self.wait([call for call in self.cluster.calls.open if call.info is self.members[rank]])
-        self.handles[rank] = self._spawn(self.members[rank])
-        return self._create(rank)
+    def remove(self, info: WorkerInfo) -> None:
+        """End one rank, and let its calls fail. Only for ranks that share no process group."""
+        self.members.remove(info)
+        ray.kill(self.handles.pop(info.rank))
+        while any(call.info is info for call in self.cluster.calls.open):
+            self.cluster.calls.wait_for_any()
 
     def end(self) -> None:
         """End every rank at once, whatever it is doing."""
-        for handle in self.handles:
+        for handle in self.handles.values():
             ray.kill(handle)
 
-    def call(self, method: Method, *args: Any) -> list[Call]:
-        """Call a method, or a function that takes the worker first, on every rank."""
-        return self.scatter(method, [args] * len(self))
+    def call(self, method: Method[W_co, P, R], *args: P.args, **named: P.kwargs) -> list[Call[R]]:
+        """Wait for this group's turn on its GPUs, and call every rank.
 
-    def scatter(self, method: Method, args: Sequence[tuple], bulk: bool = False) -> list[Call]:
-        """Like `call`, with arguments for each rank."""
+        `method` may also be any function that takes the worker first.
+        """
         self._take_turn()
-        return [self._send(rank, method, own, bulk, True) for rank, own in enumerate(args)]
+        return self.call_now(method, *args, **named)
 
-    def on(self, rank: int, method: Method, *args: Any, bulk: bool = False) -> Call:
-        """Call one rank, out of turn. With `bulk`, a second result stays in the object store."""
-        return self._send(rank, method, args, bulk, False)
+    @overload
+    def call_now(
+        self, method: Method[W_co, P, Later[R]], *args: P.args, **named: P.kwargs
+    ) -> list[Call[R]]: ...
+    @overload
+    def call_now(
+        self, method: Method[W_co, P, R], *args: P.args, **named: P.kwargs
+    ) -> list[Call[R]]: ...
+    def call_now(self, method: Any, *args: Any, **named: Any) -> list[Call]:
+        """Call every rank out of turn: for work that needs no turn, or has been given one."""
+        return [self._send(Call(i, _name(method), True), method, args, named) for i in self.members]
 
-    def each(self, method: Method, *args: Any) -> list[Call]:
-        """Like `call`, but out of turn: for work that the arbiter or a sync has scheduled."""
-        return [self._send(rank, method, args, False, True) for rank in range(len(self))]
+    def scatter(
+        self,
+        method: Method[W_co, Concatenate[T, P], R],
+        shares: Sequence[T],
+        *args: P.args,
+        **named: P.kwargs,
+    ) -> list[Call[R]]:
+        """Like `call`, but each rank gets its own first argument."""
+        self._take_turn()
+        return [
+            self._send(Call(info, _name(method), True), method, (share, *args), named)
+            for info, share in zip(self.members, shares, strict=True)
+        ]
 
-    def wait(self, calls: list[Call]) -> list[Any]:
+    def on(
+        self, info: WorkerInfo, method: Method[W_co, P, R], *args: P.args, **named: P.kwargs
+    ) -> Call[R]:
+        """Call one rank, out of turn."""
+        return self._send(Call(info, _name(method)), method, args, named)
+
+    def send(
+        self, call: Call[R], method: Method[W_co, P, Later[R]], *args: P.args, **named: P.kwargs
+    ) -> Call[R]:
+        """Like `on`, for a replica. The caller gives the call its name, and what follows it."""
+        return self._send(call, method, args, named)
+
+    def wait(self, calls: Iterable[Call[R]]) -> list[R]:
         return self.cluster.calls.wait(calls)
 
     def drain(self) -> None:
-        self.wait([call for call in self.cluster.calls.open if call.info.role == self.role])
+        """Wait until this group is idle. Calls may be added meanwhile, by another's `then`."""
+        calls = self.cluster.calls
+        while own := [call for call in calls.open if call.info.role == self.role]:
+            for call in own:
+                while call in calls.open:
+                    calls.wait_for_any()
 
-    def _send(self, rank: int, method: Method, args: tuple, bulk: bool, on_all_ranks: bool) -> Call:
-        remote, calls, info = self.handles[rank].call, self.cluster.calls, self.members[rank]
-        name = getattr(method, "__name__", str(method))
-        if not bulk:
-            return calls.watch(remote.remote(method, *args), info, name, None, on_all_ranks)
-        result, second = remote.options(num_returns=2).remote(method, *args)
-        return calls.watch(result, info, name, second, on_all_ranks)
-
-    def _create(self, rank: int) -> Call:
-        handle, info, calls = self.handles[rank], self.members[rank], self.cluster.calls
-        self.cluster.pids[str(info)] = calls.watch(handle.prepare.remote(), info, "start-up")
-        return calls.watch(handle.create.remote(*self._recipes[rank]), info, "start-up")
+    def _send(self, call: Call[R], method: Any, args: tuple, named: dict) -> Call[R]:
+        if named:
+            raise TypeError(f"Pass {', '.join(named)} to {call.name} by position")
+        handle = self.handles[call.info.rank]
+        target = method.__name__ if id(method) in self._methods else method
+        if getattr(method, "stores_part", False):
+            result, call.part = handle.call_storing.remote(target, *args)
+        else:
+            result = handle.call.remote(target, *args)
+        return self.cluster.calls.watch(result, call)
 
     def _spawn(self, info: WorkerInfo) -> Any:
         if self.role == "rollout":
@@ -148,3 +206,7 @@ class WorkerGroup:
             handle.__ray_call__.remote(unblock_sigterm)  # Engines and users' code start processes.
             return handle
         return self.cluster.spawn(Host, info)
+
+
+def _name(method: object) -> str:
+    return getattr(method, "__name__", str(method))

@@ -3,19 +3,24 @@
 import faulthandler
 import gc
 import os
-import pkgutil
 import signal
 import sys
 import time
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar, overload
 
 import psutil
+import ray
 
 from rlhf.errors import EngineDied
 from rlhf.runtime import allocator
 from rlhf.runtime.environment import Environment
+from rlhf.samples import Part
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,7 @@ class WorkerInfo:
     size: int
     node: str
     """The node's address."""
+    node_id: str
     host: str
     """The address to listen on: loopback if the whole run is on one node."""
     bundles: list[int]
@@ -38,6 +44,21 @@ class WorkerInfo:
     def __str__(self) -> str:
         noun = "replica" if self.role == "rollout" else "rank"
         return f"{self.role} {noun} {self.rank} on node {self.node}"
+
+
+@overload
+def stores_part(
+    method: Callable[P, Coroutine[Any, Any, tuple[R, Part]]],
+) -> Callable[P, Coroutine[Any, Any, R]]: ...
+@overload
+def stores_part(method: Callable[P, tuple[R, Part]]) -> Callable[P, R]: ...
+def stores_part(method: Any) -> Any:
+    """Marks a worker's method that gives a pair: a result, and a `Part` for the object store.
+
+    The driver gets the first as the call's value, and a reference to the second as its `part`.
+    """
+    method.stores_part = True
+    return method
 
 
 class Host:
@@ -70,11 +91,11 @@ class Host:
         gc.disable()
         return os.getpid()
 
-    def create(self, path: str, *args: Any) -> None:
+    def create(self, kind: type, *args: Any) -> None:
         import torch
 
         torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
-        self.worker = pkgutil.resolve_name(path)(self.info, *args)
+        self.worker = kind(self.info, *args)
         gc.freeze()  # Full collections would walk the million objects of the imports.
         gc.enable()
 
@@ -83,6 +104,10 @@ class Host:
         if callable(method):
             return method(self.worker, *args)
         return getattr(self.worker, method)(*args)
+
+    @ray.method(num_returns=2)
+    def call_storing(self, method: str, *args: Any) -> Any:
+        return self.call(method, *args)
 
 
 class AsyncHost(Host):
@@ -95,6 +120,10 @@ class AsyncHost(Host):
             if getattr(self.worker, "dead", False):
                 raise EngineDied(f"its engine's process is gone ({type(error).__name__})") from None
             raise
+
+    @ray.method(num_returns=2)
+    async def call_storing(self, method: str, *args: Any) -> Any:
+        return await self.call(method, *args)
 
 
 def dump_stacks(pid: int) -> str:

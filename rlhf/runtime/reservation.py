@@ -1,69 +1,85 @@
-"""Reserves the plan's bundles in one placement group, and binds each to its device."""
+"""Reserves the plan's bundles in a placement group, and binds each to its device."""
+
+from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rlhf.errors import InputError, RunError
 from rlhf.planning.layout import Layout
-from rlhf.planning.nodes import Device
-from rlhf.runtime import devices
+from rlhf.planning.nodes import Device, Node
+from rlhf.runtime import devices, survey
 
 RESERVE_S = 15
 """The plan saw these resources free, so a longer wait means that another job took them."""
+BUNDLES_A_SECOND = 20
+"""Lengthens that wait for a large group."""
+PROBE_S = 300
 
 
 class Reservation:
-    """`devices[b]` is what the plan's bundle b holds. On a node, devices rise with b."""
+    """Bundle b is on `nodes[b]`, and holds `devices[b]`. On a node, devices rise with b."""
 
     def __init__(self, layout: Layout, cuda: bool) -> None:
-        self.layout = layout
-        count = len(layout.nodes)
-        self._group = ray.util.placement_group(
-            [{"CPU": 1, "GPU": 1} if layout.gpu else {"CPU": 1} for _ in range(count)],
-            bundle_label_selector=[{"ray.io/node-id": node.id} for node in layout.nodes],
-        )
-        self._slots = list(range(count))
-        self.devices = [Device()] * count
+        self.layout, self._cuda = layout, cuda
+        self.nodes, self.devices = list(layout.nodes), [Device()] * len(layout.nodes)
+        self._groups: list[Any] = []
+        self._places: dict[int, PlacementGroupSchedulingStrategy] = {}
         try:
-            if not self._group.wait(RESERVE_S):
-                raise InputError(
-                    f"Ray did not grant {count} bundles within {RESERVE_S} s: another job took "
-                    f"them. Free now: {ray.available_resources()}"
-                )
-            if layout.gpu:
-                self._bind(cuda)
+            self.place(dict(enumerate(layout.nodes)))
         except BaseException:
             self.release()
             raise
 
+    def place(self, homes: dict[int, Node]) -> None:
+        """Reserve these bundles, all or none. One that had a place before moves."""
+        ids = [node.id for node in homes.values()]
+        group = ray.util.placement_group(
+            [{"CPU": 1, "GPU": 1} if self.layout.gpu else {"CPU": 1} for _ in ids],
+            bundle_label_selector=[{"ray.io/node-id": id} for id in ids],
+        )
+        self._groups.append(group)
+        if not group.wait(limit_s := RESERVE_S + len(ids) // BUNDLES_A_SECOND):
+            ray.util.remove_placement_group(self._groups.pop())
+            raise survey.find_lost(set(ids)) or InputError(
+                f"Ray did not grant {len(ids)} bundles within {limit_s} s: another job took "
+                f"them. Free now: {ray.available_resources()}"
+            )
+        for slot, (bundle, node) in enumerate(homes.items()):
+            self.nodes[bundle] = node
+            self._places[bundle] = PlacementGroupSchedulingStrategy(group, slot)
+        if self.layout.gpu:
+            self._bind(homes)
+
     def strategy(self, bundle: int) -> PlacementGroupSchedulingStrategy:
-        return PlacementGroupSchedulingStrategy(self._group, self._slots[bundle])
+        return self._places[bundle]
 
     def release(self) -> None:
         """This also ends every worker on the bundles."""
-        ray.util.remove_placement_group(self._group)
+        for group in self._groups:
+            ray.util.remove_placement_group(group)
 
-    def _bind(self, cuda: bool) -> None:
+    def _bind(self, homes: dict[int, Node]) -> None:
         probe = ray.remote(num_cpus=0, num_gpus=1, max_retries=0)(devices.probe)
-        calls = [
-            probe.options(scheduling_strategy=self.strategy(b)).remote(cuda) for b in self._slots
-        ]
+        places = [self._places[bundle] for bundle in homes]
+        calls = [probe.options(scheduling_strategy=place).remote(self._cuda) for place in places]
         try:
-            found: list[Device] = ray.get(calls, timeout=300)
+            found: list[Device] = survey.results(calls, {n.id for n in homes.values()}, PROBE_S)
         except ray.exceptions.RayError as error:
             raise RunError(f"A reserved GPU cannot be used:\n{error}") from error
-        by_node: dict[str, list[int]] = {}
-        for bundle, node in enumerate(self.layout.nodes):
-            by_node.setdefault(node.id, []).append(bundle)
+        held = dict(zip(homes, zip(found, places, strict=True), strict=True))
+        by_node: dict[Node, list[int]] = {}
+        for bundle, node in homes.items():
+            by_node.setdefault(node, []).append(bundle)
         for bundles in by_node.values():  # Ray hands a node's GPUs to bundles in any order.
-            ordered = sorted(bundles, key=lambda slot: found[slot].order)
-            for bundle, slot in zip(bundles, ordered, strict=True):
-                self._slots[bundle], self.devices[bundle] = slot, found[slot]
+            ordered = sorted(bundles, key=lambda bundle: held[bundle][0].order)
+            for bundle, other in zip(bundles, ordered, strict=True):
+                self.devices[bundle], self._places[bundle] = held[other]
         self._refuse_duplicates()
 
     def _refuse_duplicates(self) -> None:
         seen: dict[tuple[str, str | None], int] = {}
-        for bundle, (node, device) in enumerate(zip(self.layout.nodes, self.devices, strict=True)):
+        for bundle, (node, device) in enumerate(zip(self.nodes, self.devices, strict=True)):
             identity = (device.host, device.uuid) if device.uuid else (node.id, device.id)
             if seen.setdefault(identity, bundle) != bundle:
                 raise InputError(

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,11 +10,12 @@ import ray
 from ray._private import state  # Ray has no public call for the free resources of each node.
 from ray.autoscaler.sdk import request_resources
 
-from rlhf.errors import RunError
+from rlhf.errors import NodeLost, RunError
 from rlhf.planning.nodes import Node, ShortOfResources
 from rlhf.runtime import devices
 
 T = TypeVar("T")
+ANSWER_S = 180
 RELEASE_S = 8
 """The wait for resources in use, which a job that has just ended may still hold."""
 
@@ -24,9 +25,57 @@ def on_nodes(ids: list[str], function: Callable[..., T], *args: Any) -> list[T]:
     task = ray.remote(num_cpus=0, max_retries=0)(function)
     calls = [task.options(label_selector={"ray.io/node-id": id}).remote(*args) for id in ids]
     try:
-        return ray.get(calls, timeout=180)
+        return results(calls, ids, ANSWER_S)
     except ray.exceptions.RayError as error:
         raise RunError(f"A node failed a first check; is rlhf installed on it?\n{error}") from error
+
+
+def results(
+    calls: list[Any],
+    ids: Collection[str],
+    timeout_s: float,
+    interrupt: Callable[[], None] = lambda: None,
+) -> list[Any]:
+    """`ray.get` for work on the nodes `ids`, which would wait in vain if one of them is lost."""
+    deadline = time.monotonic() + timeout_s
+    while ray.wait(calls, num_returns=len(calls), timeout=1)[1] and time.monotonic() < deadline:
+        interrupt()
+        require_alive(ids)
+    try:
+        return ray.get(calls, timeout=0.1)
+    except ray.exceptions.RayError:
+        require_alive(ids)
+        raise
+
+
+def require_alive(ids: Collection[str]) -> None:
+    if lost := [node for node in ray.nodes() if node["NodeID"] in ids and not node["Alive"]]:
+        names = [f"{node['NodeManagerAddress']} (id {node['NodeID'][:8]})" for node in lost]
+        raise NodeLost(names, {node["NodeID"] for node in lost})
+
+
+def find_lost(ids: Collection[str]) -> NodeLost | None:
+    """Wait until each node has answered, or Ray has given up on it.
+
+    That takes up to a minute for a silent node, whose workers may have failed long before.
+    """
+    lost, deadline = None, time.monotonic() + ANSWER_S
+    while time.monotonic() < deadline:
+        try:
+            on_nodes([id for id in ids if not lost or id not in lost.ids], _answer)
+            break
+        except NodeLost:
+            try:
+                require_alive(ids)
+            except NodeLost as so_far:
+                lost = so_far
+        except RunError:  # The question was cut off, by a node that is on its way down.
+            time.sleep(1)
+    return lost
+
+
+def _answer() -> None:
+    pass
 
 
 def survey() -> list[Node]:

@@ -8,56 +8,77 @@ import ray
 
 from rlhf.config.schema import Config
 from rlhf.errors import RunError
+from rlhf.models import DTYPES, Shape
 from rlhf.planning.plan import Plan
+from rlhf.runtime.calls import Call
 from rlhf.runtime.groups import WorkerGroup
 from rlhf.runtime.host import WorkerInfo
-from rlhf.sync.buckets import Bucket
+from rlhf.sync.buckets import Bucket, lay_out
 from rlhf.sync.direct import Relay
+from rlhf.sync.sender import Sender
+from rlhf.sync.synced import SyncedReplica
 
 
 class Links:
     def __init__(
-        self, config: Config, plan: Plan, actor: WorkerGroup, rollout: WorkerGroup
+        self,
+        config: Config,
+        plan: Plan,
+        shape: Shape,
+        actor: WorkerGroup[Sender],
+        rollout: WorkerGroup[SyncedReplica],
     ) -> None:
-        self._config, self._plan, self._actor, self._rollout = config, plan, actor, rollout
+        self._config, self._plan, self.actor, self.rollout = config, plan, actor, rollout
         self._calls = actor.cluster.calls
         self._relays: list[Any] = []
+        self.buckets = lay_out(shape.tensors, DTYPES[plan.dtype], config.sync.bucket_mib * 2**20)
+        """From the model's config, not from what the actor holds."""
 
-    def connect(self, buckets: list[Bucket]) -> None:
-        """Agree on the buckets, and open every link. Call it again after replacing a replica."""
-        actor, rollout, dtype = self._actor, self._rollout, self._plan.dtype
-        settings = rollout.wait(rollout.each("on_ranks", "expect", buckets, dtype))
+    def connect(self) -> None:
+        """Agree on the buckets, and open every link. Call it again when the replicas change."""
+        with self._calls.starting(self._config.cluster.timeout_s):
+            self._connect(self.buckets)
+
+    def _connect(self, buckets: list[Bucket]) -> None:
+        actor, rollout, dtype = self.actor, self.rollout, self._plan.dtype
+        for relay in self._relays:
+            ray.kill(relay)
         rank_on = {info.bundles[0]: info.rank for info in actor.members}
         # Over IPC, each rank of a replica reads the buffer of the actor rank on its device.
-        writers = {info.rank: [rank_on[b] for b in info.bundles] for info in self._using("ipc")}
-        readers = Counter(rank for ranks in writers.values() for rank in ranks)
+        writers = [(info, [rank_on[b] for b in info.bundles]) for info in self._using("ipc")]
+        readers = Counter(rank for _, ranks in writers for rank in ranks)
         readers[0] += bool(self._using("ray"))
+        expecting = rollout.call_now(SyncedReplica.expect, buckets, dtype)
         invitations = actor.wait(
-            [actor.on(rank, "expect", buckets, dtype, readers[rank]) for rank in range(len(actor))]
+            [actor.on(i, Sender.expect, buckets, dtype, readers[i.rank]) for i in actor.members]
         )
+        rollout.wait(expecting)
         attached = [
-            rollout.on(replica, "on_ranks", "attach", [invitations[rank].pop() for rank in ranks])
-            for replica, ranks in writers.items()
+            self._attach(info, [invitations[rank].pop() for rank in ranks])
+            for info, ranks in writers
         ]
         rollout.wait(attached)
         if members := self._using("ray"):
             self._start_relays(members, invitations[0].pop(), max(b["size"] for b in buckets))
-        actor.wait(actor.each("admit"))
+        actor.wait(actor.call_now(Sender.admit))
+        settings = {call.info.rank: call.value for call in expecting}
         for backend in ("nccl", "gloo"):
             if members := self._using(backend):
                 self._form_update_group(members, backend, settings)
 
+    def _attach(self, info: WorkerInfo, invitations: list[dict[str, Any]]) -> Call[None]:
+        return self.rollout.send(Call(info, "attach"), SyncedReplica.attach, invitations)
+
     def _using(self, transport: str) -> list[WorkerInfo]:
-        pairs = zip(self._rollout.members, self._plan.transports, strict=True)
-        return [info for info, chosen in pairs if chosen == transport]
+        return [i for i in self.rollout.members if self._plan.transports[i.rank] == transport]
 
     def _form_update_group(
-        self, members: list[WorkerInfo], backend: str, settings: list[list[dict[str, str]]]
+        self, members: list[WorkerInfo], backend: str, settings: dict[int, list[dict[str, str]]]
     ) -> None:
         """Its first rank is the actor's. `settings` has each replica rank's NCCL variables."""
-        actor, rollout = self._actor, self._rollout
+        actor, rollout, first = self.actor, self.rollout, self.actor.members[0]
         timeout = 2 * self._config.run.stall_s  # The driver's report of a stall comes first.
-        ((address, ours),) = actor.wait([actor.on(0, "open_update_group", timeout)])
+        ((address, ours),) = actor.wait([actor.on(first, Sender.open_update_group, timeout)])
         for info in members if backend == "nccl" else ():
             if theirs := [found for found in settings[info.rank] if found != ours]:
                 raise RunError(
@@ -66,28 +87,29 @@ class Links:
                 )
         width = len(members[0].bundles)
         size = 1 + width * len(members)
-        joins = [actor.on(0, "join_update_group", backend, address, 0, size, timeout)]
+        joins = [actor.on(first, Sender.join_update_group, backend, address, size, timeout)]
         for position, info in enumerate(members):
             place = backend, address, 1 + position * width, size, timeout
-            joins.append(rollout.on(info.rank, "on_ranks", "join_update_group", *place))
+            joining: Call[None] = Call(info, "join_update_group")
+            joins.append(rollout.send(joining, SyncedReplica.join_update_group, *place))
         actor.wait(joins)
 
     def _start_relays(
         self, members: list[WorkerInfo], invitation: dict[str, Any], slot_size: int
     ) -> None:
-        actor, calls, device = self._actor, self._calls, self._plan.device
-        for relay in self._relays:
-            ray.kill(relay)
-        self._relays = source, *sinks = [self._spawn(info) for info in (actor.members[0], *members)]
-        calls.wait([calls.watch(source.attach.remote(invitation), actor.members[0], "attach")])
+        actor, calls, device = self.actor, self._calls, self._plan.device
+        first = actor.members[0]
+        self._relays = source, *sinks = [self._spawn(info) for info in (first, *members)]
+        calls.wait([calls.watch(source.attach.remote(invitation), Call(first, "attach"))])
         for sink, info in zip(sinks, members, strict=True):
-            invited = sink.invite.remote(slot_size, device, len(info.bundles))
-            (invitations,) = calls.wait([calls.watch(invited, info, "invite")])
-            calls.wait([self._rollout.on(info.rank, "on_ranks", "attach", invitations)])
-            calls.wait([calls.watch(sink.admit.remote(), info, "admit")])
+            invited: Call[list[dict[str, Any]]] = Call(info, "invite")
+            calls.watch(sink.invite.remote(slot_size, device, len(info.bundles)), invited)
+            (invitations,) = calls.wait([invited])
+            calls.wait([self._attach(info, invitations)])
+            calls.wait([calls.watch(sink.admit.remote(), Call(info, "admit"))])
         backend = self._config.sync.ray_backend or ("nccl" if device == "cuda" else "gloo")
-        actor.wait([actor.on(0, "join_relays", source, sinks, backend)])
+        actor.wait([actor.on(first, Sender.join_relays, source, sinks, backend)])
 
     def _spawn(self, info: WorkerInfo) -> Any:
         info = replace(info, log=info.log.with_stem(f"{info.log.stem}-relay"))
-        return self._actor.cluster.spawn(Relay, info, enable_tensor_transport=True)
+        return self.actor.cluster.spawn(Relay, info, enable_tensor_transport=True)

@@ -1,6 +1,6 @@
 """The engine's end of a sync. It runs inside each of an engine's ranks, whatever the engine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -37,14 +37,17 @@ class Receiver:
             return {"error": str(error) if told else f"{type(error).__name__}: {error}"}
 
     def expect(self, plan: list[buckets.Bucket], dtype: str) -> dict[str, str]:
-        self._buckets, self._dtype = plan, DTYPES[dtype]
+        """Agree on the buckets, and leave any earlier group. Gives this rank's NCCL variables."""
+        if self.group:
+            self.group.abort()
+        self.group, self._buckets, self._dtype = None, plan, DTYPES[dtype]
         return environment.nccl_settings()
 
     def attach(self, invitations: list[dict[str, Any]]) -> None:
         self._reader = SlotReader(invitations[self.rank])
 
     def join_update_group(
-        self, backend: str, address: list[Any], first: int, size: int, timeout_s: float
+        self, backend: str, address: Sequence[Any], first: int, size: int, timeout_s: float
     ) -> None:
         largest = max(bucket["size"] for bucket in self._buckets)
         self._slot = torch.zeros(largest, dtype=torch.uint8, device=self.device)

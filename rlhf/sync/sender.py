@@ -32,7 +32,13 @@ class Sender:
         raise NotImplementedError
 
     def expect(self, plan: list[buckets.Bucket], dtype: str, readers: int) -> list[dict[str, Any]]:
-        """Agree on the buckets. Gives an invitation for each reader on this rank's device."""
+        """Agree on the buckets, and leave any earlier group.
+
+        Gives an invitation for each reader on this rank's device.
+        """
+        if self._update_group:
+            self._update_group.abort()
+        self._update_group = self._relays = None
         self._buckets, self._dtype = plan, DTYPES[dtype]
         if self._slots is None and (readers or self.info.rank == 0):
             self._slots = SharedSlots(max(bucket["size"] for bucket in plan), self.device)
@@ -46,11 +52,13 @@ class Sender:
         self._update_store, address = stores.open_store(self.info.host, timeout_s)
         return address, environment.nccl_settings()
 
-    def join_update_group(self, *args: Any) -> None:
-        self._update_group = UpdateGroup(*args)
+    def join_update_group(
+        self, backend: str, address: stores.Address, size: int, timeout_s: float
+    ) -> None:
+        self._update_group = UpdateGroup(backend, address, 0, size, timeout_s)
 
-    def join_relays(self, *args: Any) -> None:
-        self._relays = Relays(*args)
+    def join_relays(self, source: Any, sinks: list[Any], backend: str) -> None:
+        self._relays = Relays(source, sinks, backend)
 
     @torch.no_grad()
     def send(self, first_stamp: int) -> str | None:

@@ -1,70 +1,71 @@
 """Starts a sync and collects its proofs. The ranks move the buckets among themselves."""
 
 import time
-from collections.abc import Callable
+from typing import Protocol
 
-from rlhf.config.schema import Config
 from rlhf.errors import RunError
-from rlhf.models import DTYPES, Shape
-from rlhf.planning.plan import Plan
-from rlhf.runtime.turns import Turns
-from rlhf.sync import buckets
+from rlhf.runtime.residency import Engines, Residency
 from rlhf.sync.links import Links
+from rlhf.sync.sender import Sender
+from rlhf.sync.synced import SyncedReplica
 
 DEATH_NOTICE_S = 10
 """How long an engine may take to notice that one of its processes is gone."""
 
 
+class Counts(Protocol):
+    """What the driver knows of the trainers' weights."""
+
+    version: int
+    updates: dict[str, int]
+    """The optimizer steps that each role's weights should have had."""
+
+
 class Syncer:
-    def __init__(
-        self, config: Config, plan: Plan, shape: Shape, turns: Turns, updates: Callable[[], int]
-    ) -> None:
-        """`updates` gives the optimizer steps that the actor's weights should have had."""
-        self.actor, self.rollout = turns.groups["actor"], turns.rollout
-        self.turns, self.plan, self._updates = turns, plan, updates
-        # From the model's config, not from what the actor holds.
-        size = config.sync.bucket_mib * 2**20
-        self._buckets = buckets.lay_out(shape.tensors, DTYPES[plan.dtype], size)
-        self._links = Links(config, plan, self.actor, self.rollout)
+    def __init__(self, links: Links, residency: Residency, counts: Counts) -> None:
+        self._links, self._residency, self._counts = links, residency, counts
+        self._actor, self._rollout = links.actor, links.rollout
         self._next_stamp = 1
-        self.version = 0
-        """The version of the weights that were last synced."""
         self.engine_gib = 0.0
         """The most GPU memory that torch has held in any engine rank."""
-
-    def connect(self) -> None:
-        self._links.connect(self._buckets)
 
     def prove(self) -> None:
         """Zero the engines and sync: they must end up as they were when loaded from disk.
 
         That shows every engine parameter to be written, with the right tensor, in the right place.
         """
-        rollout = self.rollout
-        with self.turns.syncing():
-            rollout.wait(rollout.each("on_ranks", "zero"))
-            self._transfer(0)
-            rollout.wait(rollout.each("compare_with_disk"))
+        rollout = self._rollout
+        self._links.connect()
+        with self._residency.syncing(self._counts.version):
+            rollout.wait(rollout.call_now(SyncedReplica.zero))
+            self._transfer()
+            rollout.wait(rollout.call_now(SyncedReplica.compare_with_disk))
 
-    def sync(self, version: int) -> None:
-        with self.turns.syncing():
-            self._transfer(version)
-        self.version = version
+    def sync(self) -> None:
+        with self._residency.syncing(self._counts.version):
+            self._transfer()
 
-    def wake(self, version: int) -> None:
+    def admit(self) -> None:
+        """Link up anew, after replicas have come or gone, and give them all the weights."""
+        self._links.connect()
+        self.sync()
+
+    def wake(self) -> None:
         """Engines that slept for a save, or a loop's own call, get back the weights they had."""
-        if not self.turns.engine_awake and version == self.version:
-            self.sync(version)
+        residency = self._residency
+        if residency.engines is Engines.ASLEEP and residency.version == self._counts.version:
+            self.sync()
 
-    def _transfer(self, version: int) -> None:
-        first = self._next_stamp
-        self._next_stamp += len(self._buckets)
-        received = self.rollout.each("sync", version, first, self._updates())
-        sent = self.actor.each("send", first)
-        for info, broken in zip(self.actor.members, self.actor.wait(sent), strict=True):
+    def _transfer(self) -> None:
+        actor, rollout, counts, first = self._actor, self._rollout, self._counts, self._next_stamp
+        self._next_stamp += len(self._links.buckets)
+        updates = counts.updates["actor"]
+        received = rollout.call_now(SyncedReplica.sync, counts.version, first, updates)
+        sent = actor.call_now(Sender.send, first)
+        for info, broken in zip(actor.members, actor.wait(sent), strict=True):
             if broken:
                 for _ in range(DEATH_NOTICE_S):  # A replica that has died explains it better.
-                    self.rollout.wait(self.rollout.each("check_alive"))
+                    rollout.wait(rollout.call_now(SyncedReplica.check_alive))
                     time.sleep(1)
                 raise RunError(f"{info} could not send its weights: {broken}")
-        self.engine_gib = max(self.rollout.wait(received))
+        self.engine_gib = max(rollout.wait(received))

@@ -24,3 +24,7 @@ class UpdateGroup:
     def broadcast(self, buffer: Tensor) -> None:
         self._group.broadcast(buffer, 0).wait()
         finish_work(buffer.device)
+
+    def abort(self) -> None:
+        """Free the group without a word to its peers. Dropping it would wait for dead ones."""
+        self._group.abort()

@@ -1,4 +1,4 @@
-"""The driver's side of training: deals samples to the ranks in rounds, and runs the updates."""
+"""The driver's side of training: starts the passes that the algorithm needs, and the updates."""
 
 import math
 import random
@@ -12,53 +12,12 @@ from rlhf.algorithms.schedule import lr_factor
 from rlhf.checkpoints.progress import Progress
 from rlhf.config.schema import Config
 from rlhf.errors import RunError
-from rlhf.runtime.calls import Call
-from rlhf.runtime.groups import WorkerGroup
 from rlhf.samples import Batch, by_group
-from rlhf.training import packing
+from rlhf.training.dispatcher import BatchDispatcher
+from rlhf.training.roles import Actor, Critic, Reference, Trained
 
 MAX_SKIPPED = 3
 """Updates in a row with a gradient that is not finite, after which the run stops."""
-
-
-class BatchDispatcher:
-    """Cuts samples into micro-batches for one group."""
-
-    def __init__(
-        self, group: WorkerGroup, budget: int, sequence_parallel: int, packed: bool
-    ) -> None:
-        self.group, self._copies = group, sequence_parallel
-        self._layout = len(group) // sequence_parallel, budget, packed
-        self._waiting: dict[bool, Batch] = {True: [], False: []}
-
-    def annotate(self, batch: Batch, field: str, method: str = "annotate") -> None:
-        shares = packing.all_rounds(batch, *self._layout)
-        calls = self._send(method, shares, field, bulk=True)
-        for share, call in zip(shares, calls[:: self._copies], strict=False):
-            for micro_batch in share:
-                for sample in micro_batch:
-                    sample.parts += (call.bulk,)
-
-    def learn(self, samples: Batch, kl_coef: float, backward: bool) -> None:
-        """Send the rounds that are full, and keep the rest."""
-        waiting = self._waiting[backward] + samples
-        shares, self._waiting[backward] = packing.full_rounds(waiting, *self._layout)
-        self._send("learn", shares, kl_coef, backward)
-
-    def flush(self, kl_coef: float) -> None:
-        """Send the samples that were kept back."""
-        for backward, samples in self._waiting.items():
-            self._send("learn", packing.all_rounds(samples, *self._layout), kl_coef, backward)
-            samples.clear()
-
-    def _send(
-        self, method: str, shares: packing.Shares, *args: object, bulk: bool = False
-    ) -> list[Call]:
-        if not shares[0]:
-            return []
-        # Ray pickles a tuple in one go, but walks a list and wraps each sample.
-        each = [(tuple(share), *args) for share in shares for _ in range(self._copies)]
-        return self.group.scatter(method, each, bulk)
 
 
 class Learner:
@@ -66,20 +25,23 @@ class Learner:
         self,
         config: Config,
         algorithm: Algorithm,
-        dispatchers: dict[str, BatchDispatcher],
+        actor: BatchDispatcher[Actor],
+        critic: BatchDispatcher[Critic] | None,
+        reference: BatchDispatcher[Reference] | None,
         progress: Progress,
     ) -> None:
-        self.config, self.algorithm, self.dispatchers = config, algorithm, dispatchers
+        self.config, self.algorithm = config, algorithm
+        self.actor, self.critic, self.reference = actor, critic, reference
+        self.trained: dict[str, BatchDispatcher[Trained]] = {"actor": actor}
+        self.trained |= {"critic": critic} if critic else {}
         self.kl_coef = config.algorithm.kl_coef
         self.version = 0
         """Steps of updates taken: the version of the actor's weights."""
-        self.updates: dict[str, int] = {
-            role: 0 for role in ("actor", "critic") if role in dispatchers
-        }
+        self.updates = dict.fromkeys(self.trained, 0)
         """Optimizer steps that were applied."""
         self.tokens = 0
         """Prompt and reply tokens given to `learn`."""
-        self._progress, self._calls = progress, dispatchers["actor"].group.cluster.calls
+        self._progress, self._calls = progress, actor.group.cluster.calls
         self._given: Batch = []
         self._skipped = dict.fromkeys(self.updates, 0)
 
@@ -97,15 +59,14 @@ class Learner:
         return bool(self._given)
 
     def annotate(self, batch: Batch) -> None:
-        dispatchers = self.dispatchers
-        if "reference" in dispatchers:
-            dispatchers["reference"].annotate(batch, "reference_logprobs")
+        if self.reference:
+            self.reference.annotate(batch, "reference_logprobs")
         elif self.algorithm.needs_reference:
-            dispatchers["actor"].annotate(batch, "reference_logprobs", "annotate_as_base")
-        if "critic" in dispatchers:
-            dispatchers["critic"].annotate(batch, "old_values")
+            self.actor.annotate(batch, "reference_logprobs", adapters=False)
+        if self.critic:
+            self.critic.annotate(batch, "old_values")
         if self.algorithm.needs_old_logprobs:
-            dispatchers["actor"].annotate(batch, "old_logprobs")
+            self.actor.annotate(batch, "old_logprobs")
 
     def advantages(self, batch: Batch) -> None:
         if not self.algorithm.reads_tokens:
@@ -114,10 +75,7 @@ class Learner:
                 for sample, advantage in zip(group, found, strict=True):
                     sample.advantage = advantage
         elif any(sample.live for sample in batch):
-            actor = self.dispatchers["actor"].group
-            call = actor.on(0, "advantages", batch, self.kl_coef, bulk=True)
-            for sample, mean in zip(batch, actor.wait([call])[0], strict=True):
-                sample.advantage, sample.parts = mean, (*sample.parts, call.bulk)
+            self.actor.advantages(batch, self.kl_coef, self.algorithm.by_group)
 
     def learn(self, batch: Batch) -> None:
         self.tokens += sum(sample.prompt_length + sample.length for sample in batch)
@@ -159,7 +117,7 @@ class Learner:
     def _feed(self, batch: Batch) -> None:
         idle = self.algorithm.ignores_zero_advantage
         for role in self._learning():
-            dispatcher = self.dispatchers[role]
+            dispatcher = self.trained[role]
             dispatcher.learn([s for s in batch if s.advantage or not idle], self.kl_coef, True)
             dispatcher.learn([s for s in batch if idle and not s.advantage], self.kl_coef, False)
 
@@ -179,16 +137,16 @@ class Learner:
         )
         rates = {role: self._lr(role, number) for role in self._learning()}
         for role in rates:
-            self.dispatchers[role].flush(self.kl_coef)
+            self.trained[role].flush(self.kl_coef)
         for role in rates:  # A step queued behind a pass that fails would apply half a gradient.
-            self.dispatchers[role].group.drain()
+            self.trained[role].group.drain()
         calls = {}
         for role, lr in rates.items():
             self._progress.optimizer_steps()
-            calls[role] = self.dispatchers[role].group.call("step", lr, denominator)
+            calls[role] = self.trained[role].group.call(Trained.step, lr, denominator)
         metrics = {}
         for role, lr in rates.items():
-            ranks = self.dispatchers[role].group.wait(calls[role])
+            ranks = self.trained[role].group.wait(calls[role])
             for name in ranks[0]:
                 divisor = denominator if name == "loss" else sum(live)
                 metrics[f"{role}/{name}"] = sum(sums[name] for sums in ranks) / divisor

@@ -1,7 +1,9 @@
 """What every rank of the actor, critic and reference does: join its group, and run passes."""
 
+import itertools
 import os
 from datetime import timedelta
+from typing import Literal
 
 import numpy as np
 import torch
@@ -9,42 +11,39 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rlhf.config.schema import Config
-from rlhf.models import DTYPES, Source
+from rlhf.errors import SamplesLost
+from rlhf.models import Source
 from rlhf.payloads import fetch
 from rlhf.planning.nodes import GIB
+from rlhf.planning.parallel import ParallelDims
 from rlhf.planning.plan import Plan
 from rlhf.runtime import allocator, stores
-from rlhf.runtime.host import WorkerInfo
-from rlhf.samples import Batch, Payload, SampleId
-from rlhf.training.backends.hf import inputs, self_check
-from rlhf.training.backends.hf.network import Network
-from rlhf.training.backends.hf.sharding import Frozen, Setup
+from rlhf.runtime.host import WorkerInfo, stores_part
+from rlhf.runtime.residency import Swappable
+from rlhf.samples import Part, Payload, Sequence
+from rlhf.training.backends import BackendSetup, Coordinates, MicroBatch, ModelSpec, start_backend
 from rlhf.training.packing import Share
-from rlhf.training.stash import Stash
+
+Annotation = Literal["reference_logprobs", "old_logprobs", "old_values"]
 
 
-class Worker:
-    network: Network
-    backend: Frozen
-
+class Worker(Swappable):
     def __init__(self, info: WorkerInfo, config: Config, plan: Plan, source: Source) -> None:
         self.info, self.config, self.plan, self.source = info, config, plan, source
         self.device = torch.device("cuda:0" if plan.device == "cuda" else "cpu")
-        self.setup = Setup(config.actor, self.device, DTYPES[plan.dtype])
-        self._stash = Stash(self.device)
         self._timeout_s = max(config.run.stall_s, config.cluster.timeout_s)
 
-    def build(self) -> None:
-        """Set `network` and `backend`."""
+    def model_spec(self) -> ModelSpec:
         raise NotImplementedError
 
     def listen(self) -> stores.Address:
+        """On the first rank, open the rendezvous that `start` needs."""
         self._store, address = stores.open_store(self.info.host, self._timeout_s)
         return address
 
-    def start(self, address: stores.Address) -> str | None:
-        """Join the other ranks and load. Gives the reason if this model cannot be packed."""
-        info, timeout = self.info, self._timeout_s
+    def start(self, address: stores.Address) -> Coordinates:
+        """Join the other ranks, and load the model."""
+        info, config, timeout = self.info, self.config, self._timeout_s
         os.environ.update(RANK=str(info.rank), WORLD_SIZE=str(info.size), LOCAL_RANK="0")
         if self.device.type == "cuda":
             allocator.prefer_expansion()
@@ -56,52 +55,60 @@ class Worker:
             world_size=info.size,
             timeout=timedelta(seconds=2 * timeout),  # The driver's report of a stall comes first.
         )
-        size = self.config.actor.sequence_parallel
-        self._sequence_group = dist.new_subgroups(size)[0] if size > 1 else None
-        torch.manual_seed(self.config.run.seed)
-        self.build()
-        with torch.compiler.set_stance("force_eager"):
-            reason = self_check.choose_packing(
-                self.network, self.backend, self.device, self.plan.dtype, self._sequence_group
-            )
-        self._packed = reason is None
-        trains = any(parameter.requires_grad for parameter in self.network.parameters())
-        self.network.tune_layers(
-            self.plan.compile and self._packed, self.plan.memory.gradient_checkpointing and trains
+        torch.manual_seed(config.run.seed)
+        dims = ParallelDims.of(config.actor, info.size)
+        self.backend = start_backend(
+            BackendSetup(self.model_spec(), dims, info, self.device, config, self.plan)
         )
-        return reason
+        return self.backend.coordinates
 
-    @property
-    def leads(self) -> bool:
-        """Ranks that share a micro-batch compute the same results; the first reports them."""
-        return self.info.rank % self.config.actor.sequence_parallel == 0
+    @stores_part
+    def annotate(self, share: Share, field: Annotation, adapters: bool) -> tuple[None, Part]:
+        """Compute log-probs, or the critic's values, as a new part of the payloads."""
+        outputs = self.backend.forward(self.micro_batches(share), adapters)
+        if not self.backend.coordinates.reports:
+            return None, {}
+        flat = torch.cat([first for first, *_ in outputs]).cpu().numpy()
+        return None, split_part(list(itertools.chain(*share)), {field: flat})
 
-    def forward(self, samples: Batch, payloads: list[Payload]) -> tuple[Tensor, ...]:
-        rows = [
-            inputs.Row(payload["ids"], payload["mask"], sample.prompt_length)
-            for sample, payload in zip(samples, payloads, strict=True)
-        ] or [inputs.FILLER]
-        if self._packed:
-            return self.backend(inputs.packed(rows, self.device, self._sequence_group))
-        return self.backend(inputs.padded(rows, self.device))
+    def micro_batches(self, share: Share) -> list[MicroBatch]:
+        payloads = iter(self.fetch_together(list(itertools.chain(*share))))
+        return [MicroBatch(own, list(itertools.islice(payloads, len(own)))) for own in share]
 
-    @torch.no_grad()
-    def annotate(self, share: Share, field: str) -> tuple[None, dict[SampleId, Payload]]:
-        """Compute log-probs, or the critic's values, as a new part of the samples' payloads."""
-        outputs = [self.forward(samples, fetch(samples))[0] for samples in share]
-        samples = [sample for micro_batch in share for sample in micro_batch]
-        ends = np.cumsum([sample.live for sample in samples], dtype=int)
-        pieces = np.split(torch.cat(outputs).cpu().numpy(), ends)
-        return None, {s.id: {field: piece} for s, piece in zip(samples, pieces, strict=False)}
+    def fetch_together(self, sequences: list[Sequence]) -> list[Payload]:
+        """If one rank's samples are lost, all ranks raise, and so stay fit to save."""
+        try:
+            payloads = fetch(sequences)
+        except SamplesLost:
+            self.sum_over_ranks(torch.ones(()))
+            raise
+        if self.sum_over_ranks(torch.zeros(())):
+            raise SamplesLost
+        return payloads
+
+    def sum_over_ranks(self, own: Tensor) -> Tensor:
+        """From host memory, to host memory."""
+        if self.info.size == 1:
+            return own
+        total = own.to(self.device, copy=True)
+        dist.all_reduce(total)
+        return total.cpu()
 
     def peak_gib(self) -> float:
         return torch.cuda.max_memory_reserved() / GIB if self.device.type == "cuda" else 0.0
 
-    def offload_all_but_sync(self) -> None:
-        self.offload()
-
-    def offload(self) -> None:
-        self._stash.put([*self.backend.optimizer_memory(), *self.backend.weight_memory()])
+    def offload(self, keep_weights: bool) -> None:
+        self.backend.offload(keep_weights)
 
     def onload(self) -> None:
-        self._stash.restore()
+        self.backend.onload()
+
+
+def split_part(sequences: list[Sequence], flat: dict[str, np.ndarray]) -> Part:
+    """Give each sequence its piece of `PerLiveToken` fields that run over them all."""
+    ends = np.cumsum([sequence.size.live for sequence in sequences], dtype=int)
+    pieces = {name: np.split(array, ends) for name, array in flat.items()}
+    return {
+        sequence.id: {name: own[number] for name, own in pieces.items()}  # type: ignore[misc]
+        for number, sequence in enumerate(sequences)
+    }

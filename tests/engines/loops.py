@@ -10,18 +10,19 @@ import psutil
 import ray
 
 from rlhf.rollout.engines import Sampling
-from rlhf.rollout.replica import GroupRequest
+from rlhf.rollout.replica import GroupRequest, Replica
 from rlhf.rollout.stop_strings import StopStrings
+from rlhf.training.roles import Actor
 
 ENGINE_PROCESSES = ("VLLM::EngineCor", "sglang::schedul")
 
 
 def kill_engine(run):
     for check in (_check_sampling, _check_stop_strings):
-        run.replicas.wait(run.replicas.each(check))
+        run.replicas.wait(run.replicas.call_now(check))
     for step in run.steps():
         if step == 2:
-            run.replicas.wait(run.replicas.each(_kill_child))
+            run.replicas.wait(run.replicas.call_now(_kill_child))
         _learn(run, step)
         run.sync()
 
@@ -29,7 +30,7 @@ def kill_engine(run):
 def interrupt_then_drop(run):
     """The first sync lands on requests in flight. One more after the last step lacks a tensor."""
     if run.config.rollout.engine == "sglang":
-        run.replicas.wait(run.replicas.each(_check_listeners))
+        run.replicas.wait(run.replicas.call_now(_check_listeners))
     for step in run.steps():
         _learn(run, step)
         if step == 1:
@@ -48,16 +49,16 @@ def _learn(run, step):
 
 def _sync_in_flight(run):
     folder, replicas = Path(run.config.run.dir), run.replicas
-    run.actor.wait(run.actor.call("export", folder / "updated", None))
+    run.actor.wait(run.actor.call(Actor.export, folder / "updated", None))
     sampling = Sampling(run.config.rollout.temperature, 1.0, 0)
     request = GroupRequest(0, run.rollout.prompts[0], 4, sampling, (0,), 0)
-    call = replicas.on(0, "generate", request, bulk=True)
-    replicas.wait([replicas.on(0, _pause_soon)])
+    call = replicas.on(replicas.members[0], Replica.generate, request)
+    replicas.wait([replicas.on(replicas.members[0], _pause_soon)])
     run.sync()
     replicas.wait([call])
     samples = [
         {name: value.tolist() for name, value in payload.items() if not isinstance(value, str)}
-        for payload in ray.get(call.bulk).values()
+        for payload in ray.get(call.part).values()
     ]
     (folder / "interrupted.json").write_text(json.dumps(samples))
 

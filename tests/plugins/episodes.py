@@ -45,3 +45,12 @@ async def thinking(prompt, generate):
     text = rf"<think>Is it \boxed{{{guess}}}? No.</think>It is \boxed{{{final}}}.<|end|>"
     trajectory.add_observation(generate.tokenizer.encode(text))
     return trajectory
+
+
+async def with_summaries(prompt, generate):
+    """Up to three contexts. Each later one starts from the end of the one before."""
+    played = [await with_holes(prompt, generate)]
+    for _ in range(played[0].ids[0] % 3):
+        played.append(Trajectory(played[-1].ids[-3:]))
+        played[-1].add_reply(await generate(played[-1].context, max_new_tokens=5))
+    return played

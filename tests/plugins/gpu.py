@@ -21,9 +21,9 @@ def watch_memory(run):
         for batch in run.rollout.batches(step):
             run.learn(run.advantages(run.annotate(batch)))
         run.update()
-        (awake,) = run.actor.wait(run.actor.each(held_gib))
+        (awake,) = run.actor.wait(run.actor.call_now(held_gib))
         run.sync()
-        (asleep,) = run.actor.wait(run.actor.each(held_gib))
+        (asleep,) = run.actor.wait(run.actor.call_now(held_gib))
         run.log({"actor_awake_gib": awake, "actor_asleep_gib": asleep})
 
 

@@ -231,8 +231,8 @@ def left_in_step_2(run):
 def judge_dies(run):
     def before_step(step):
         if step == 2 and once(run, "judge"):
-            judges = run._parts.groups["reward"]
-            os.kill(judges.wait(judges.call(pid))[0], signal.SIGKILL)
+            pids = run.actor.cluster.pids
+            os.kill(next(pids[name].value for name in pids if "reward" in name), signal.SIGKILL)
 
     loop(run, before_step)
 

@@ -6,21 +6,25 @@ import torch
 
 from rlhf import loop
 from rlhf.payloads import fetch
+from rlhf.samples import sequences_of
 
 
 def moments(worker):
     """With a first beta of 0, Adam's first moment is the last gradient."""
-    names = worker._trained_names()
-    return {name: worker.backend.get_state(name)["exp_avg"].cpu().clone() for name in names}
+    names = worker.backend.trained_names()
+    return {
+        name: worker.backend.sharding.get_state(name)["exp_avg"].cpu().clone() for name in names
+    }
 
 
 def masters(worker):
-    names = worker._trained_names()
-    return {name: worker.backend.get_state(name)["weight"].cpu().clone() for name in names}
+    names = worker.backend.trained_names()
+    return {name: worker.backend.sharding.get_state(name)["weight"].cpu().clone() for name in names}
 
 
 def set_budget(run, tokens):
-    for dispatcher in run._parts.learner.dispatchers.values():
+    learner = run._parts.learner
+    for dispatcher in filter(None, (learner.actor, learner.critic, learner.reference)):
         dispatcher._layout = (dispatcher._layout[0], tokens, dispatcher._layout[2])
 
 
@@ -28,6 +32,10 @@ def surplus_bytes(payload):
     """What a sample serialises to beyond its own numbers. A slice must not bring its parent."""
     arrays = [value for value in payload.values() if not isinstance(value, str)]
     return max(len(pickle.dumps(array)) - array.nbytes for array in arrays)
+
+
+def tokens(payload):
+    return {name: payload[name].tolist() for name in ("ids", "mask")}
 
 
 def gradients(run):
@@ -46,15 +54,16 @@ def gradients(run):
             "samples": [
                 {
                     "id": sample.id,
-                    "ids": payload["ids"].tolist(),
-                    "mask": payload["mask"].tolist(),
+                    **tokens(last),
+                    "earlier": list(map(tokens, earlier)),
                     "reward": sample.reward,
                     "trained": sample in trained,
                 }
-                for sample, payload in zip(seen, fetch(seen), strict=True)
+                for sample in seen
+                for *earlier, last in [fetch(sample.sequences())]
             ],
             "batches": batches,
-            "surplus_bytes": max(map(surplus_bytes, fetch(seen))),
+            "surplus_bytes": max(map(surplus_bytes, fetch(sequences_of(seen)))),
             "actor": run.actor.wait(run.actor.call(moments))[0],
         }
         if run.critic:
@@ -68,8 +77,8 @@ def last_logprobs(run):
     """The standard loop; then one sample's log-probs under the trained actor and its base."""
     loop.train(run)
     sample = run.rollout.generated.kept[0]
-    run._parts.learner.dispatchers["actor"].annotate([sample], "actor")
-    (payload,) = fetch(run.annotate([sample]))
-    record = {name: payload[name].tolist() for name in ("ids", "mask", "actor")}
+    run._parts.learner.actor.annotate([sample], "old_logprobs")
+    (payload,) = fetch(sequences_of(run.annotate([sample])))
+    record = tokens(payload) | {"actor": payload["old_logprobs"].tolist()}
     record["base"] = payload["reference_logprobs"].tolist()
     torch.save(record, f"{run.config.run.dir}/last.pt")

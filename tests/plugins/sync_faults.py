@@ -78,19 +78,22 @@ def each_fault(run):
         expect_error(name, run.sync)
         run.actor.wait(run.actor.call(mend_actor))
     for fault in ("flip", "nothing"):
-        run.replicas.wait([run.replicas.on(1, tamper, fault)])
+        run.replicas.wait([run.replicas.on(run.replicas.members[1], tamper, fault)])
         expect_error(fault, run.sync)
-        run.replicas.wait([run.replicas.on(1, tamper, None)])
+        run.replicas.wait([run.replicas.on(run.replicas.members[1], tamper, None)])
     run.actor.wait(run.actor.call(count_updates, -1))
     expect_error("missed update", run.sync)
     run.actor.wait(run.actor.call(count_updates, 1))
-    run.replicas.wait([run.replicas.on(1, skip_in_loader, "up_proj")])
+    run.replicas.wait([run.replicas.on(run.replicas.members[1], skip_in_loader, "up_proj")])
     expect_error("ignored", run.sync)
-    run.replicas.wait([run.replicas.on(1, skip_in_loader, "no tensor's name")])
+    run.replicas.wait(
+        [run.replicas.on(run.replicas.members[1], skip_in_loader, "no tensor's name")]
+    )
     calls, watched = run.actor.cluster.calls, []
-    watch, calls.watch = calls.watch, lambda *args: watched.append(args[2]) or watch(*args)
-    run._parts.syncer.sync(1)
-    errors["calls"] = sorted(watched), len(run._parts.syncer._buckets)
+    watch, calls.watch = calls.watch, lambda *args: watched.append(args[1].name) or watch(*args)
+    run._parts.syncer.sync()
+    errors["calls"] = sorted(watched), len(run._parts.syncer._links.buckets)
+    calls.watch = watch
     expect_error("changed weights", run._parts.syncer.prove)
     run.sync()
     torch.save(errors, f"{run.config.run.dir}/errors.pt")
@@ -106,5 +109,5 @@ async def raise_midway(replica):
 
 
 def receiver_raises(run):
-    run.replicas.wait([run.replicas.on(1, raise_midway)])
+    run.replicas.wait([run.replicas.on(run.replicas.members[1], raise_midway)])
     run.sync()

@@ -18,6 +18,10 @@ ABSTAINS = f"{PLUGINS}/rewards.py:progress"
 MISSING = [None, math.nan, -math.inf, torch.tensor(math.nan), "won"]
 
 
+def listed(value):
+    return value if isinstance(value, list) else [value]
+
+
 def totals(rewards, *overrides, judged=()):
     """`rewards` are the episode's, and `judged` the reward model's. `exact` gives each 1."""
 
@@ -28,7 +32,7 @@ def totals(rewards, *overrides, judged=()):
         config = compose(["data.train=d.jsonl", "rollout.episode=game.py:play", *overrides])
         judges = [SimpleNamespace(call=SimpleNamespace(remote=judge))]
         scorer = Scorer(config, SimpleNamespace(rank=0, sharers=99), judges)
-        played = [Trajectory([1], reward=reward) for reward in rewards]
+        played = [[Trajectory([1], reward=reward) for reward in listed(own)] for own in rewards]
         attempts = [Attempt("Q?", "8", [5])] * len(rewards)
         try:
             return await scorer.score(Prompt("d.jsonl line 4", "Q?", "8"), attempts, played, 0)
@@ -59,6 +63,12 @@ def test_an_episode_without_a_score_follows_on_error(reward):
 def test_none_needs_another_reward_that_has_a_weight(overrides, expected):
     rewards = [-1, None, math.nan]
     assert totals(rewards, *overrides, "reward.on_error=skip", judged=[3.0] * 3) == expected
+
+
+def test_the_rewards_of_an_episodes_contexts_add_up():
+    rewards = [[1, None, 0.5], [None, None], [2, math.nan], ["won", 1], [None, torch.tensor(3.0)]]
+    found = totals(rewards, "reward.function=null", "reward.on_error=skip")
+    assert found == [1.5, None, None, None, 3]
 
 
 def test_a_reward_model_without_a_score_follows_on_error():

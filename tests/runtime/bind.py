@@ -39,10 +39,12 @@ def bind(overrides, logs):
     )
     bundles = {role: [[b] for b in found] for role, found in plan.layout.trainers.items()}
     groups = [
-        WorkerGroup(cluster, role, b)
+        WorkerGroup(cluster, role, object, b)
         for role, b in (bundles | {"rollout": plan.layout.replicas}).items()
     ]
-    seen = {g.role: ray.get([h.__ray_call__.remote(look) for h in g.handles]) for g in groups}
+    seen = {
+        g.role: ray.get([h.__ray_call__.remote(look) for h in g.handles.values()]) for g in groups
+    }
     seen["free_gpus"] = ray.available_resources().get("GPU", 0)
     reservation.release()
     return seen

@@ -19,7 +19,7 @@ RECORD = [
     "actor.max_grad_norm=0",
 ]
 STREAM = "placement=split actor.micro_batch_tokens=40"
-HOLES = f"rollout.episode={PLUGINS}/episodes.py:with_holes"
+CONTEXTS = f"rollout.episode={PLUGINS}/episodes.py:with_summaries"
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +49,8 @@ def records(result):
         f"actor.ranks=2 {STREAM} algorithm.kl_coef=0.1 rollout.replicas=2",
         f"actor.zero_stage=3 {STREAM} actor.offload=true algorithm.entropy_coef=0.1",
         "actor.zero_stage=3 actor.ranks=2 actor.gradient_checkpointing=true algorithm.kl_coef=0.1",
-        f"actor.backend=fsdp actor.ranks=2 {STREAM} algorithm.aggregation=seq-mean-token-mean",
+        f"actor.backend=fsdp actor.ranks=2 {STREAM} algorithm.aggregation=seq-mean-token-mean "
+        + CONTEXTS,
         "actor.sequence_parallel=2 actor.ranks=2 actor.offload=true placement.sleep=true",
         pytest.param(
             "actor.backend=fsdp actor.ranks=4 actor.shard_size=2 actor.sequence_parallel=2 "
@@ -85,6 +86,14 @@ def test_grpo(train, tiny_model, other_model, first_samples, layout):
     first, _, last = records(result)
     assert (first["batches"] > 1) == (STREAM in layout)
     assert sum(sample["trained"] for sample in last["samples"]) == 1
+    if CONTEXTS in layout:
+        earlier = [
+            len(sample["earlier"]) for sample in sorted(first["samples"], key=lambda s: s["id"])
+        ]
+        assert [len(row.get("earlier", ())) for row in result.samples(1)] == earlier and any(
+            earlier
+        )
+        return
     found = sorted((sample["id"], sample["ids"]) for sample in first["samples"])
     assert found == first_samples, "every layout samples the same"
     assert len({tuple(ids) for _, ids in found}) > 9, "samples have their own seeds"
@@ -99,11 +108,11 @@ def test_grpo(train, tiny_model, other_model, first_samples, layout):
         ),
     ],
 )
-def test_ppo_with_tool_output_inside_replies(train, tiny_model, other_model, layout):
+def test_ppo_with_tool_output_and_several_contexts(train, tiny_model, other_model, layout):
     result = train(
         *RECORD,
         *layout.split(),
-        HOLES,
+        CONTEXTS,
         "algorithm=ppo",
         "algorithm.kl_coef=0.1",
         "algorithm.gamma=0.9",
@@ -111,6 +120,7 @@ def test_ppo_with_tool_output_inside_replies(train, tiny_model, other_model, lay
     )
     for record in records(result):
         assert any("TFT" in _runs(sample["mask"]) for sample in record["samples"])
+        assert any(sample["earlier"] for sample in record["samples"])
         actor, critic = plain.ppo(
             tiny_model,
             plain.load(other_model),

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlhf.samples import Sample
+from rlhf.samples import Sequence, Size
 from rlhf.training import packing
 
 groups = st.lists(
@@ -12,7 +12,7 @@ groups = st.lists(
 
 def samples_of(groups):
     return [
-        Sample(group, index, prompt, length, length, 0.0, "stop", 0)
+        Sequence((group, index, 0), Size(prompt, length, length, 0), 0.0, length, ())
         for group, (prompt, lengths) in enumerate(groups)
         for index, length in enumerate(lengths)
     ]
@@ -20,9 +20,11 @@ def samples_of(groups):
 
 def tokens(micro_batch, shared):
     if shared:
-        prompts = {sample.group: sample.prompt_length for sample in micro_batch}
-        return sum(prompts.values()) + sum(sample.length for sample in micro_batch)
-    return len(micro_batch) * max((s.prompt_length + s.length for s in micro_batch), default=0)
+        prompts = {sample.id[0]: sample.size.prompt_length for sample in micro_batch}
+        return sum(prompts.values()) + sum(sample.size.length for sample in micro_batch)
+    return len(micro_batch) * max(
+        (s.size.prompt_length + s.size.length for s in micro_batch), default=0
+    )
 
 
 @given(groups, st.integers(1, 5), st.integers(1, 200), st.booleans(), st.integers(1, 9))
@@ -50,6 +52,5 @@ def test_the_last_round_is_balanced(ranks):
 def test_a_prompt_is_counted_for_each_episode_that_has_its_own():
     samples = samples_of([(100, [1] * 4)])
     assert len(packing.cut(samples, 150, True)) == 1
-    for sample in samples:
-        sample.prompt_hash = sample.index
+    samples = [s._replace(size=s.size._replace(prompt_hash=s.id[1])) for s in samples]
     assert len(packing.cut(samples, 150, True)) == 4

@@ -2,7 +2,7 @@
 
 import pkgutil
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 from rlhf.config.schema import Config
 from rlhf.models import Source
@@ -10,6 +10,7 @@ from rlhf.planning import footprint
 from rlhf.planning.plan import Plan
 from rlhf.rollout.stop_strings import StopStrings
 from rlhf.samples import Reply
+from rlhf.sync.synced import SyncableEngine
 
 STREAM_TOKENS = 16
 """With stop strings, a reply leaves an engine's process this many tokens at a time."""
@@ -45,31 +46,9 @@ class EngineSetup:
         return footprint.concurrency(self.config, len(self.plan.layout.replicas))
 
 
-class Engine(Protocol):
-    @property
-    def dead(self) -> bool:
-        """Whether a process of the engine's own has died."""
-
+class Engine(SyncableEngine, Protocol):
     async def generate(self, ids: list[int], limit: int, sampling: Sampling, seed: int) -> Reply:
         """Ends at a stop token, a stop string or the limit. Log-probs are after temperature."""
-
-    async def on_ranks(self, method: str, args: list[Any]) -> list[dict[str, Any]]:
-        """Call `Receiver.handle` in every rank."""
-
-    async def pause(self) -> None:
-        """Stop computing, and keep the requests in flight."""
-
-    async def empty_cache(self) -> bool:
-        """Forget all that the old weights computed. Gives whether that worked."""
-
-    async def resume(self) -> None: ...
-
-    async def sleep(self) -> None:
-        """Free weights and KV cache. The weights are lost."""
-
-    async def wake_weights(self) -> None: ...
-
-    async def wake_cache(self) -> None: ...
 
 
 def start_engine(setup: EngineSetup) -> Engine:

@@ -1,1 +1,105 @@
-"""A back end holds a role's model, and runs its passes."""
+"""What a role needs of a back end, which alone knows the model and how its ranks share it."""
+
+import pkgutil
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import torch
+from torch import Tensor
+
+from rlhf.algorithms.objective import Sums
+from rlhf.config.schema import Config
+from rlhf.models import Source
+from rlhf.planning.parallel import ParallelDims
+from rlhf.planning.plan import Plan
+from rlhf.runtime.host import WorkerInfo
+from rlhf.samples import Payload, Sequence
+
+BACKENDS = dict.fromkeys(("deepspeed", "fsdp"), "rlhf.training.backends.hf.backend:HfBackend")
+"""The class for each value of `actor.backend`. It is built from one `BackendSetup`."""
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """The model that a role asks its back end to build."""
+
+    source: Source
+    head: Literal["policy", "value"]
+    trained: bool
+    lora_rank: int = 0
+
+
+@dataclass(frozen=True)
+class BackendSetup:
+    model: ModelSpec
+    dims: ParallelDims
+    info: WorkerInfo
+    device: torch.device
+    config: Config
+    plan: Plan
+
+
+@dataclass(frozen=True)
+class Coordinates:
+    """What a rank reports, so that the driver can deal micro-batches to it."""
+
+    data_rank: int
+    """Ranks with the same number get the same micro-batches."""
+    reports: bool
+    """True on one of those, whose outputs and sums count."""
+    why_padded: str | None
+    """Why this model's sequences cannot be packed, if they cannot."""
+
+
+@dataclass
+class MicroBatch:
+    """One with no sequences is a filler, which keeps a rank in step with the others."""
+
+    sequences: list[Sequence]
+    payloads: list[Payload]
+
+
+Outputs = tuple[Tensor, ...]
+"""Flat over the live tokens: a policy's log-probs and entropies, or a critic's values."""
+Loss = Callable[[Outputs, MicroBatch], Sums]
+"""Its `loss` is a sum, not a mean."""
+
+
+class TrainBackend(Protocol):
+    """Every method is collective, and every rank is given equally many micro-batches."""
+
+    coordinates: Coordinates
+    shapes: dict[str, tuple[int, ...]]
+    """What `weights` can give, by the names in the source checkpoint."""
+
+    def forward(self, batches: list[MicroBatch], adapters: bool = True) -> list[Outputs]:
+        """Passes with no gradient. Without `adapters`, a LoRA model computes as its base."""
+
+    def forward_backward(self, batches: list[MicroBatch], loss: Loss) -> list[Sums]:
+        """Add the losses' gradients, in fp32, to those since the last `step`."""
+
+    def step(self, lr: float, denominator: int) -> float:
+        """Divide the ranks' sum of gradients, clip it and update. Gives the norm before clipping.
+
+        If the norm is not finite, nothing is updated.
+        """
+
+    def weights(self, names: list[str]) -> Iterator[tuple[str, Tensor]]:
+        """Whole tensors, with any adapters merged. Each is valid until the next."""
+
+    def save(self, folder: str) -> Future[dict[str, int]]:
+        """Returns once this rank's share is in host memory. The future lists its files."""
+
+    def load(self, files: list[str], updates: int) -> None:
+        """Take weights and moments from a checkpoint made after so many optimizer steps."""
+
+    def offload(self, keep_weights: bool) -> None:
+        """Move this rank's state to host memory; or all but what `weights` reads."""
+
+    def onload(self) -> None: ...
+
+
+def start_backend(setup: BackendSetup) -> TrainBackend:
+    return pkgutil.resolve_name(BACKENDS[setup.config.actor.backend])(setup)

@@ -87,7 +87,7 @@ class Policy(Network):
         return scaled.log_softmax(-1).gather(-1, inputs.targets[:, None])[:, 0]
 
 
-class Critic(Network):
+class ValueModel(Network):
     """Gives the value of the state before each live token."""
 
     def __init__(self, body: Any) -> None:

@@ -1,0 +1,30 @@
+"""Decides whether a failure is worth another try, and counts the tries."""
+
+from collections.abc import Callable, Collection
+
+from rlhf.errors import NodeLost, RunError
+from rlhf.launch.signals import StopSignal
+from rlhf.runtime import survey
+from rlhf.runtime.failures import WorkerError
+
+
+class Restarts:
+    def __init__(self, limit: int, stop: StopSignal) -> None:
+        self._limit, self._used, self._stop = limit, 0, stop
+
+    def cause_of(self, error: RunError, nodes: Collection[str]) -> RunError:
+        """A worker's failure may be only the first sign that one of these nodes is lost."""
+        self._stop.raise_if_received()  # The same signal may have ended the worker.
+        if len(nodes) < 2 or not (error.recoverable or isinstance(error, WorkerError)):
+            return error
+        lost = survey.find_lost(nodes)
+        if lost and not isinstance(error, NodeLost):
+            lost.args = (f"{lost}: {error.summary}",)
+        return lost or error
+
+    def spend(self, error: RunError, action: str, tell: Callable[[str], None]) -> None:
+        """Say what is done about `error`, or raise it."""
+        if not error.recoverable or self._used >= self._limit:
+            raise error
+        self._used += 1
+        tell(f"Warning: {error.summary}. {action} ({self._used} of run.max_restarts={self._limit})")

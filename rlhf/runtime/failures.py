@@ -1,0 +1,59 @@
+"""Turns a worker's failed call into an error that names the worker, the cause and its log."""
+
+import re
+from collections import deque
+
+import ray
+
+from rlhf.errors import EngineDied, InputError, PeerDied, RunError, SamplesLost
+from rlhf.runtime.host import WorkerInfo
+
+MEMORY_KEYS = {
+    "rollout": "rollout.memory_fraction, rollout.tensor_parallel or placement.sleep",
+    "reference": "actor.micro_batch_tokens or reference.offload",
+}
+TRAINER_KEYS = (
+    "actor.micro_batch_tokens, actor.gradient_checkpointing, actor.zero_stage, actor.offload or "
+    "placement.sleep"
+)
+
+
+class WorkerError(RunError):
+    def __init__(self, info: WorkerInfo, name: str, error: BaseException) -> None:
+        """`name` is the call's, and `error` what Ray made of its failure."""
+        cause = getattr(error, "cause", None)
+        self.info, self.of_peer = info, isinstance(cause, PeerDied)
+        gone = isinstance(error, ray.exceptions.RayActorError) or isinstance(cause, EngineDied)
+        self.died, self.lost_samples = gone or self.of_peer, isinstance(cause, SamplesLost)
+        self.recoverable = self.died or self.lost_samples
+        if self.of_peer:
+            self._summary = f"{cause} died"
+            super().__init__(f"{self.summary}. Its log is in {info.log.parent}")
+            return
+        told = isinstance(cause, RunError | InputError)
+        detail = str(cause) if told else _below_host(str(error))
+        if isinstance(error, ray.exceptions.RayActorError):
+            detail = detail.strip().splitlines()[-1]
+        tail = log_tail(info, 25) if self.died or not told else ""
+        if "out of memory" in (detail + tail).lower():
+            keys = MEMORY_KEYS.get(info.role, TRAINER_KEYS)
+            tail += f"\nThe {info.role} ran out of memory: change {keys}."
+        self._summary = f"{info} {'died' if self.died else 'failed'} in {name}"
+        super().__init__(f"{self._summary}: {detail.strip()}{tail}")
+
+    @property
+    def summary(self) -> str:
+        return str(self) if self.lost_samples else self._summary
+
+
+def _below_host(trace: str) -> str:
+    """A worker's traceback without Ray's own heading and frames."""
+    return re.sub(r'(?s)^.*rlhf/runtime/host\.py".*?(?=\n  File |\n\S)', "it raised:", trace)
+
+
+def log_tail(info: WorkerInfo, count: int) -> str:
+    if not info.log.exists():
+        return ""
+    with info.log.open(errors="replace") as lines:
+        text = re.sub(r"\x1b\[[\d;]*m", "", "".join(deque(lines, count))).rstrip()
+    return f"\nThe end of {info.log}:\n{text}" if text else ""

@@ -1,0 +1,75 @@
+"""The driver's side of one role's passes: deals sequences to its ranks, in micro-batches."""
+
+import itertools
+from typing import Generic, TypeVar
+
+from rlhf.runtime.groups import WorkerGroup
+from rlhf.samples import Batch, by_group, sequences_of
+from rlhf.training import packing
+from rlhf.training.backends import Coordinates
+from rlhf.training.roles import Actor, Trained
+from rlhf.training.worker import Annotation, Worker
+
+W_co = TypeVar("W_co", bound=Worker, covariant=True)
+
+
+class BatchDispatcher(Generic[W_co]):
+    def __init__(self, group: WorkerGroup[W_co], ranks: list[Coordinates], budget: int) -> None:
+        """`ranks` is what they reported. `budget` is the tokens in one micro-batch."""
+        self.group, self._ranks = group, ranks
+        self._reporters = {own.data_rank: rank for rank, own in enumerate(ranks) if own.reports}
+        self._layout = len(self._reporters), budget, not ranks[0].why_padded
+        self._waiting: dict[bool, packing.Sequences] = {True: [], False: []}
+
+    @property
+    def round_tokens(self) -> int:
+        """What gives every rank one full micro-batch."""
+        return self._layout[0] * self._layout[1]
+
+    def annotate(self, batch: Batch, field: Annotation, adapters: bool = True) -> None:
+        """Start a pass whose results become a part of each sample."""
+        pairs = [(sequence, sample) for sample in batch for sequence in sample.sequences()]
+        if not pairs:
+            return
+        shares = packing.all_rounds([sequence for sequence, _ in pairs], *self._layout)
+        calls = self.group.scatter(Worker.annotate, self._by_rank(shares), field, adapters)
+        owners = {id(sequence): sample for sequence, sample in pairs}
+        for data_rank, share in enumerate(shares):
+            part = calls[self._reporters[data_rank]].part
+            for sequence in itertools.chain(*share):
+                owners[id(sequence)].parts += (part,)
+
+    def advantages(
+        self: "BatchDispatcher[Actor]", batch: Batch, kl_coef: float, whole_groups: bool
+    ) -> None:
+        """Have each sample's advantages computed by the rank that its passes are dealt to."""
+        shares = packing.all_rounds(sequences_of(batch), *self._layout)
+        homes = {s.id: n for n, share in enumerate(shares) for s in itertools.chain(*share)}
+        dealt: list[Batch] = [[] for _ in self._ranks]
+        for unit in by_group(batch) if whole_groups else [[sample] for sample in batch]:
+            dealt[self._reporters[homes[*unit[0].id, 0]]] += unit
+        calls = self.group.scatter(Actor.advantages, list(map(tuple, dealt)), kl_coef)
+        for samples, call, means in zip(dealt, calls, self.group.wait(calls), strict=True):
+            for sample, mean in zip(samples, means, strict=True):
+                sample.advantage, sample.parts = mean, (*sample.parts, call.part)
+
+    def learn(
+        self: "BatchDispatcher[Trained]", batch: Batch, kl_coef: float, backward: bool
+    ) -> None:
+        """Send the rounds that are full, and keep the rest."""
+        waiting = self._waiting[backward] + [s for s in sequences_of(batch) if s.size.live]
+        shares, self._waiting[backward] = packing.full_rounds(waiting, *self._layout)
+        if shares[0]:
+            self.group.scatter(Trained.learn, self._by_rank(shares), kl_coef, backward)
+
+    def flush(self: "BatchDispatcher[Trained]", kl_coef: float) -> None:
+        """Send the sequences that were kept back."""
+        for backward, sequences in self._waiting.items():
+            if sequences:
+                shares = packing.all_rounds(sequences, *self._layout)
+                self.group.scatter(Trained.learn, self._by_rank(shares), kl_coef, backward)
+                sequences.clear()
+
+    def _by_rank(self, shares: packing.Shares) -> list[packing.Share]:
+        """Tuples, since Ray pickles one in one go, but walks a list and wraps each item."""
+        return [tuple(shares[own.data_rank]) for own in self._ranks]
