@@ -52,6 +52,10 @@ class PeerDied(RunError):
     """A worker that this one calls is gone. The message is that worker's name."""
 
 
+class Damaged(RunError):
+    """A checkpoint is not as it was written. The message says which file, and how."""
+
+
 def lack_of_space(error: BaseException) -> str | None:
     """The system's words for it, if this is the cause. Libraries in Rust pass on only those."""
     reasons = map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))

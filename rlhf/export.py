@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from rlhf.checkpoints import export, shards, store
-from rlhf.errors import InputError
+from rlhf.checkpoints.pieces import Piece, RankState
+from rlhf.errors import InputError, RunError
 from rlhf.launch import hub
 from rlhf.models import DTYPES, Source
 from rlhf.plugins import require
@@ -26,11 +27,13 @@ def write(checkpoint: store.Checkpoint, out: Path, source: Source, dtype: str) -
         require("peft", "A LoRA checkpoint", "lora")
         lora.add(model, identity["model.lora_rank"], identity["model.lora_alpha"])
     trained = {f"model.{name}": p for name, p in model.named_parameters() if p.requires_grad}
-    with shards.opened(checkpoint.files("actor")) as readers:
-        if set(readers) != set(trained):
-            raise InputError(f"--model={source.path} is not the model of {checkpoint.folder}")
-        for name, parameter in trained.items():
-            parameter.copy_(readers[name]["weight"]())
+    pieces = [Piece(name, "weight", (0,) * p.ndim, p.data) for name, p in trained.items()]
+    state = RankState({name: tuple(p.shape) for name, p in trained.items()}, pieces)
+    try:
+        shards.load(checkpoint.files("actor"), state)
+    except InputError as error:
+        other = f"--model={source.path} is not the model of {checkpoint.folder}"
+        raise InputError(f"{other}: {error}") from error
     merger, parameters = lora.Merger(model), dict(model.named_parameters())
 
     def weights(names: list[str]) -> Iterator[tuple[str, Tensor]]:
@@ -67,8 +70,8 @@ def main(arguments: list[str]) -> int:
             Source("--model", path, given.trust_remote_code),
             given.dtype,
         )
-    except (InputError, store.Damaged, OSError, ImportError) as error:
-        prefix = f"{given.checkpoint}: " if isinstance(error, store.Damaged | ImportError) else ""
+    except (InputError, RunError, OSError, ImportError) as error:
+        prefix = f"{given.checkpoint}: " if isinstance(error, RunError | ImportError) else ""
         print(f"error: {prefix}{error}", file=sys.stderr)
         return 2
     print(f"Wrote {given.out}")

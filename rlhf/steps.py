@@ -16,6 +16,7 @@ from rlhf.reporting import Reporter
 from rlhf.reporting.records import numbers
 from rlhf.rollout import evaluation, summary
 from rlhf.rollout.producer import Producer
+from rlhf.runtime.failures import WorkerError
 from rlhf.runtime.residency import Residency
 from rlhf.sync.syncer import Syncer
 from rlhf.training.learner import Learner
@@ -47,12 +48,16 @@ class Steps:
         self._progress.finish(self._state(0))
 
     def restore(self, checkpoint: Checkpoint) -> None:
+        """Raises `Damaged` if a rank finds that what it reads has changed."""
         parts, state = self._parts, checkpoint.state
         parts.learner.load_state_dict(state)
         parts.producer.load_state_dict(state)
         for role, updates in parts.learner.updates.items():
             group = parts.learner.trained[role].group
-            group.wait(group.call(Trained.load, checkpoint.files(role), updates))
+            try:
+                group.wait(group.call(Trained.load, checkpoint.files(role), updates))
+            except WorkerError as error:
+                raise error.damage or error from None
         parts.syncer.sync()
         self._progress.finish(self._state(state["step"]))
 

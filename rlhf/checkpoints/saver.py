@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import ray
 
+from rlhf.checkpoints.shard_files import Listing
 from rlhf.checkpoints.store import Store
 from rlhf.errors import RunError
 from rlhf.runtime.failures import WorkerError
@@ -24,7 +25,7 @@ class Saveable(Protocol):
     def save(self, folder: str) -> None:
         """Returns once this rank's share of the state is in host memory."""
 
-    def saved(self) -> dict[str, int] | None:
+    def saved(self) -> Listing | None:
         """Its files, once they are written."""
 
 
@@ -88,7 +89,7 @@ class Saver:
     def _publish(self, step: int, state: dict[str, Any], keep: int) -> None:
         """Asks the ranks between their other calls, so that none of them waits for its disk."""
         waiting = [(group, info) for group in self._groups for info in group.members]
-        files: dict[str, int] = {}
+        files: Listing = {}
         deadline = time.monotonic() + self._timeout_s
         try:
             for group, info in waiting:
@@ -103,7 +104,7 @@ class Saver:
                 self._store.discard(step)
             raise self._failure(step, getattr(error, "cause", error)) from error
 
-    def _ask(self, group: WorkerGroup, info: WorkerInfo, deadline: float) -> dict[str, int] | None:
+    def _ask(self, group: WorkerGroup, info: WorkerInfo, deadline: float) -> Listing | None:
         answer = group.handles[info.rank].call.remote(Saveable.saved.__name__)
         while not ray.wait([answer], timeout=0.2)[0] and not self._closing.is_set():
             if time.monotonic() > deadline:

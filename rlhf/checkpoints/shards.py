@@ -1,98 +1,90 @@
-"""A rank's part of a checkpoint: whole fp32 tensors, so that any layout can read them."""
+"""Saves and loads one rank's share of a role's state. The ranks exchange nothing for it."""
 
-import contextlib
-import os
-import tempfile
-import zlib
-from collections.abc import Callable, Iterator
+import math
+from collections import defaultdict
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
-from typing import Any
+from dataclasses import replace
 
-import fsspec
 import torch
-from safetensors import safe_open
-from torch import Tensor
 
-from rlhf.checkpoints import tensor_files
-from rlhf.errors import RunError
-from rlhf.runtime.host import WorkerInfo
+from rlhf.checkpoints import shard_files
+from rlhf.checkpoints.pieces import Box, Piece, RankState, Shape, overlap, without
+from rlhf.checkpoints.shard_files import Entry, Listing, Reader, ShardFile
+from rlhf.errors import InputError, RunError
 
+READERS = 8
+"""Threads, which hide a remote store's latency."""
 _WRITER = ThreadPoolExecutor(1)
 
 
-def is_local(url: str) -> bool:
-    return "://" not in url
+def save(folder: str, role: str, rank: int, state: RankState) -> Future[Listing]:
+    """Copy to the host now, and write in the background."""
+    name = f"{role}-{rank}.safetensors"
+    own, shapes = [_on_host(piece) for piece in _to_write(state)], state.shapes
+    return _WRITER.submit(lambda: {name: shard_files.write(f"{folder}/{name}", shapes, own)})
 
 
-def crc(url: str) -> int:
-    value = 0
-    with fsspec.open(url) as file:
-        while block := file.read(2**24):
-            value = zlib.crc32(block, value)
-    return value
+def _to_write(state: RankState) -> Iterator[Piece]:
+    """Copies lay their pieces end to end, and each takes the rows that start in its stretch."""
+    pieces = [piece for piece in state.pieces if piece.tensor.numel()]
+    total, passed = sum(piece.tensor.numel() for piece in pieces), 0
+    stretch = [total * copy // state.copies for copy in (state.copy, state.copy + 1)]
+    for piece in pieces:
+        rows, width = len(torch.atleast_1d(piece.tensor)), math.prod(piece.tensor.shape[1:])
+        start, end = (min(max(-((passed - edge) // width), 0), rows) for edge in stretch)
+        passed += rows * width
+        if end - start == rows:
+            yield piece
+        elif end > start:
+            offset = (piece.offset[0] + start, *piece.offset[1:])
+            yield replace(piece, offset=offset, tensor=piece.tensor[start:end])
 
 
-def save(
-    folder: str, info: WorkerInfo, names: list[str], get: Callable[[str], dict[str, Tensor]]
-) -> Future[dict[str, int]]:
-    """Copy to the host now, and write in the background. The future gives file name and CRC.
+def _on_host(piece: Piece) -> Piece:
+    copy = torch.empty(piece.tensor.shape, dtype=torch.float32)
+    return replace(piece, tensor=copy.copy_(piece.tensor))
 
-    `get` is collective. A parameter's tensors, named `parameter/key`, go to the emptiest rank.
+
+def load(files: list[ShardFile], state: RankState, rank: int = 0, ranks: int = 1) -> None:
+    """Fill the pieces from a checkpoint of any layout. Raises `Damaged` if what it reads is."""
+    with ThreadPoolExecutor(READERS) as pool:
+        reads = [
+            pool.submit(reader.read, entry, box, piece.part(box))
+            for reader, entry, box, piece in _locate(files, state, (rank + 0.5) / ranks)
+        ]
+    for read in reads:
+        read.result()
+
+
+def _locate(
+    files: list[ShardFile], state: RankState, place: float
+) -> Iterator[tuple[Reader, Entry, Box, Piece]]:
+    """Find each part of each piece. `place`, from 0 to 1, is this rank's among the ranks.
+
+    Layouts deal a model out in the order of the ranks. So the search begins with the file at the
+    same place, and spreads until nothing is missing. Mostly it opens one file, or a few.
     """
-    own: dict[str, Tensor] = {}
-    loads = [0] * info.size
-    for name in names:
-        state = get(name)
-        owner = loads.index(min(loads))
-        loads[owner] += state["weight"].numel()
-        if owner == info.rank:
-            own |= {f"{name}/{k}": t.detach().to("cpu", copy=True) for k, t in state.items()}
-    return _WRITER.submit(_write, folder, f"{info.role}-{info.rank}.safetensors", own)
-
-
-def _write(folder: str, name: str, tensors: dict[str, Tensor]) -> dict[str, int]:
-    with tempfile.TemporaryDirectory() as scratch:
-        path = f"{folder if is_local(folder) else scratch}/{name}"
-        try:
-            tensor_files.write(tensors, Path(path))
-        finally:
-            tensors.clear()
-        with open(path, "rb") as file:
-            os.fsync(file.fileno())
-        if not is_local(folder):
-            filesystem, remote = fsspec.url_to_fs(f"{folder}/{name}")
-            filesystem.put_file(path, remote)
-        return {name: crc(path)}
-
-
-@contextlib.contextmanager
-def opened(files: list[str]) -> Iterator[dict[str, dict[str, Any]]]:
-    """For each parameter and key, a function that reads the tensor. Nothing is unpickled."""
-    with contextlib.ExitStack() as stack:
-        scratch = stack.enter_context(tempfile.TemporaryDirectory())
-        readers: dict[str, dict[str, Any]] = {}
-        for url in files:
-            path = url
-            if not is_local(url):
-                path = fsspec.open_local(
-                    f"simplecache::{url}", simplecache={"cache_storage": scratch}
-                )
-            file = stack.enter_context(safe_open(path, "pt"))
-            for entry in file.keys():  # noqa: SIM118
-                name, _, key = entry.rpartition("/")
-                readers.setdefault(name, {})[key] = lambda f=file, e=entry: f.get_tensor(e)
-        yield readers
-
-
-def load(
-    files: list[str],
-    names: list[str],
-    put: Callable[[str, dict[str, Tensor]], None],
-    device: torch.device,
-) -> None:
-    with opened(files) as readers:
-        if odd := sorted(set(names) ^ set(readers)):
-            raise RunError(f"the checkpoint and the model differ in {', '.join(odd[:3])}")
-        for name in names:
-            put(name, {key: read().to(device) for key, read in readers[name].items()})
+    order = sorted(range(len(files)), key=lambda i: abs((i + 0.5) / len(files) - place))
+    readers: Iterator[Reader] = (Reader(files[i]) for i in order)
+    shapes: dict[str, Shape] = {}
+    if files[0].header_crc32 is None:  # A file of format 1 knows only its own parameters.
+        readers = iter(opened := list(readers))
+        shapes = {name: shape for reader in opened for name, shape in reader.shapes.items()}
+    missing: dict[tuple[str, str], list[tuple[Piece, Box]]] = defaultdict(list)
+    for piece in state.pieces:
+        if piece.tensor.numel():
+            missing[piece.parameter, piece.key].append((piece, piece.box))
+    for reader in readers:
+        if odd := sorted(dict((shapes or reader.shapes).items() ^ state.shapes.items())):
+            raise InputError(f"the checkpoint and the model differ in {', '.join(odd[:3])}")
+        for name, entries in reader.entries.items():
+            for entry in entries:
+                for piece, box in missing.pop(name, []):
+                    if (found := overlap(box, entry.box)) is not None:
+                        yield reader, entry, found, piece
+                    for rest in [box] if found is None else without(box, found):
+                        missing[name].append((piece, rest))
+        if not missing:
+            return
+    raise RunError(f"the checkpoint lacks part of {'/'.join(min(missing))}")

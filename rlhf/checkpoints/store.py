@@ -12,13 +12,13 @@ from typing import Any
 
 import fsspec
 
-from rlhf.checkpoints import shards
-from rlhf.errors import InputError
+from rlhf.checkpoints.shard_files import CHUNK_BYTES, ShardFile, is_local
+from rlhf.errors import Damaged, InputError
 
-FORMAT = 1
+FORMAT = 2
 STATE = "state.json"
 _OURS = re.compile(r"/((actor|critic)-\d+\.safetensors|state\.partial|\.tmp\w{6})$")
-"""With STATE, what a save writes. safetensors renames a `.tmp` file when it is whole."""
+"""With STATE, what a save writes. One of format 1 may have left a `.tmp` file."""
 
 
 @dataclass(frozen=True)
@@ -26,12 +26,14 @@ class Checkpoint:
     folder: str
     state: dict[str, Any]
 
-    def files(self, role: str) -> list[str]:
-        return [f"{self.folder}/{n}" for n in self.state["files"] if n.startswith(f"{role}-")]
-
-
-class Damaged(ValueError):
-    pass
+    def files(self, role: str) -> list[ShardFile]:
+        """In the order of the ranks that wrote them."""
+        listed, checked = self.state["files"], self.state["format"] > 1
+        names = [f"{role}-{r}.safetensors" for r in range(sum(n.startswith(role) for n in listed))]
+        return [
+            ShardFile(f"{self.folder}/{name}", listed[name]["header_crc32"] if checked else None)
+            for name in names
+        ]
 
 
 def _read_state(folder: str) -> dict[str, Any]:
@@ -41,7 +43,7 @@ def _read_state(folder: str) -> dict[str, Any]:
         version = state["format"]
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise Damaged(f"its {STATE} cannot be read: {error}") from error
-    if version != FORMAT:
+    if version not in range(1, FORMAT + 1):
         raise InputError(f"{folder} has format {version}, and this rlhf reads {FORMAT}: upgrade it")
     if state.pop("crc32", None) != _crc(state):
         raise Damaged(f"its {STATE} has changed")
@@ -49,17 +51,34 @@ def _read_state(folder: str) -> dict[str, Any]:
 
 
 def read(folder: str) -> Checkpoint:
-    """Checks every byte."""
+    """Checks that the files are there, and their sizes. Whoever reads them checks their content.
+
+    Format 1 has only a checksum of each whole file, which is verified here.
+    """
     state = _read_state(folder)
-    try:
-        with ThreadPoolExecutor(8) as pool:
-            sums = list(pool.map(shards.crc, [f"{folder}/{name}" for name in state["files"]]))
-    except FileNotFoundError as error:
-        raise Damaged(f"a file is missing: {error}") from error
-    for (name, expected), found in zip(state["files"].items(), sums, strict=True):
-        if found != expected:
-            raise Damaged(f"{name} has the wrong checksum")
+    filesystem, root = fsspec.url_to_fs(folder, use_listings_cache=False)
+
+    def check(name: str) -> None:
+        path, expected = f"{root}/{name}", state["files"][name]
+        try:
+            if state["format"] == 1 and _file_crc(filesystem, path) != expected:
+                raise Damaged(f"{name} has the wrong checksum")
+            if state["format"] > 1 and filesystem.size(path) != expected["bytes"]:
+                raise Damaged(f"{name} has the wrong size")
+        except FileNotFoundError:
+            raise Damaged(f"{name} is missing") from None
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(check, state["files"]))
     return Checkpoint(folder, state)
+
+
+def _file_crc(filesystem: Any, path: str) -> int:
+    value = 0
+    with filesystem.open(path) as file:
+        while chunk := file.read(CHUNK_BYTES):
+            value = zlib.crc32(chunk, value)
+    return value
 
 
 def _crc(state: dict[str, Any]) -> int:
@@ -82,10 +101,18 @@ class Store:
     def published(self) -> list[int]:
         return [s for s in self._steps() if self._filesystem.exists(self._path(s, STATE))]
 
-    def newest(self, say: Callable[[str], None]) -> Checkpoint | None:
-        """The newest whole checkpoint. If all are damaged, that is an error, not a fresh start."""
-        steps = self.published()
-        for step in reversed(steps):
+    def newest(
+        self, say: Callable[[str], None], damaged: tuple[Checkpoint, str] | None = None
+    ) -> Checkpoint | None:
+        """The newest whole checkpoint. If all are damaged, that is an error, not a fresh start.
+
+        `damaged` is one that failed to load, with the reason. The search goes on below it.
+        """
+        steps = candidates = self.published()
+        if damaged:
+            say(f"Warning: the checkpoint {damaged[0].folder} is damaged: {damaged[1]}")
+            candidates = [step for step in steps if step < damaged[0].state["step"]]
+        for step in reversed(candidates):
             try:
                 return read(self.folder(step))
             except Damaged as damage:
@@ -105,7 +132,7 @@ class Store:
 
     def begin(self, step: int) -> str:
         self.discard(step)
-        if shards.is_local(self.url):
+        if is_local(self.url):
             os.makedirs(self._path(step), exist_ok=True)
         return self.folder(step)
 
@@ -113,7 +140,7 @@ class Store:
         """Only then are older checkpoints, and leftovers of unfinished ones, removed."""
         state = json.loads(json.dumps({"format": FORMAT} | state))
         text = json.dumps(state | {"crc32": _crc(state)}, indent=1).encode()
-        if shards.is_local(self.url):
+        if is_local(self.url):
             with open(self._path(step, "state.partial"), "wb") as file:
                 file.write(text)
                 file.flush()
@@ -128,13 +155,13 @@ class Store:
 
     def discard(self, step: int) -> None:
         """Unpublish a checkpoint and delete its files. Any other file there is the user's."""
-        if shards.is_local(self.url) and os.path.islink(self._path(step)):
+        if is_local(self.url) and os.path.islink(self._path(step)):
             return os.unlink(self._path(step))  # It leads to another run's checkpoint.
         found = self._filesystem.find(self._path(step), maxdepth=1)
         states = [path for path in found if path.endswith(f"/{STATE}")]
         for path in [*states, *filter(_OURS.search, found)]:
             self._filesystem.rm_file(path)
-        if shards.is_local(self.url):
+        if is_local(self.url):
             with contextlib.suppress(OSError):
                 os.rmdir(self._path(step))
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from rlhf.checkpoints.store import Checkpoint
 from rlhf.config.modes import only_evaluates
 from rlhf.config.schema import Config
-from rlhf.errors import InputError, RunError, Stopped
+from rlhf.errors import Damaged, InputError, RunError, Stopped
 from rlhf.launch import ending, preflight, start, starts
 from rlhf.launch import folder as folders
 from rlhf.launch.context import Context
@@ -86,18 +86,22 @@ def _with_restarts(
     if resumed:
         starts.tell_changes(resumed, folder, shown, task.digests, say)
     starts.record(shown, folder, resumed)
-    again = False
+    again, damaged = False, None
     while True:
         nodes = plan.layout.nodes
         try:
             if again:
                 plan = _plan_again(config, task.models)
-                resumed = folders.resume_point(config, folder, store, task.identity, say)
+                resumed = folders.resume_point(config, folder, store, task.identity, say, damaged)
                 folders.check_visible(plan.layout.nodes, folder, store, task.worker_files)
             reservation = Reservation(plan.layout, plan.device == "cuda")
             nodes = reservation.nodes  # Replicas may move.
             return _attempt(config, task, plan, reservation, resumed, stop, restarts)
+        except Damaged as error:
+            assert resumed is not None  # Only a load raises it.
+            damaged = resumed, str(error)
         except RunError as error:
+            damaged = None
             cause = restarts.cause_of(error, {node.id for node in nodes})
             restarts.spend(cause, "Restarting from the last checkpoint", say)
         except BrokenPipeError:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rlhf.checkpoints.shards import is_local
+from rlhf.checkpoints.shard_files import is_local
 from rlhf.checkpoints.store import Checkpoint, Store
 from rlhf.config.modes import only_evaluates
 from rlhf.config.schema import Config
@@ -126,9 +126,14 @@ def _refuse_changes(before: dict[str, Any], now: dict[str, Any], where: str) -> 
 
 
 def resume_point(
-    config: Config, folder: Path, store: Store, identity: dict[str, Any], say: Callable[[str], None]
+    config: Config,
+    folder: Path,
+    store: Store,
+    identity: dict[str, Any],
+    say: Callable[[str], None],
+    damaged: tuple[Checkpoint, str] | None = None,
 ) -> Checkpoint | None:
-    checkpoint = store.newest(say)
+    checkpoint = store.newest(say, damaged)
     if checkpoint is None:
         _allow_starting_over(config, folder, say)
         return None

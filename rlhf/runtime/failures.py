@@ -5,7 +5,7 @@ from collections import deque
 
 import ray
 
-from rlhf.errors import EngineDied, InputError, PeerDied, RunError, SamplesLost
+from rlhf.errors import Damaged, EngineDied, InputError, PeerDied, RunError, SamplesLost
 from rlhf.runtime.host import WorkerInfo
 
 MEMORY_KEYS = {
@@ -26,6 +26,7 @@ class WorkerError(RunError):
         gone = isinstance(error, ray.exceptions.RayActorError) or isinstance(cause, EngineDied)
         self.died, self.lost_samples = gone or self.of_peer, isinstance(cause, SamplesLost)
         self.recoverable = self.died or self.lost_samples
+        self.damage = cause if isinstance(cause, Damaged) else None
         if self.of_peer:
             self._summary = f"{cause} died"
             super().__init__(f"{self.summary}. Its log is in {info.log.parent}")

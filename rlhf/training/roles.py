@@ -15,6 +15,7 @@ from rlhf.algorithms.algorithm import Algorithm
 from rlhf.algorithms.objective import Sums, actor_objective, critic_objective
 from rlhf.checkpoints import export
 from rlhf.checkpoints.saver import Saveable
+from rlhf.checkpoints.shard_files import Listing, ShardFile
 from rlhf.config.schema import Config
 from rlhf.models import Source
 from rlhf.planning.plan import Plan
@@ -97,10 +98,10 @@ class Trained(Worker, Saveable):
     def save(self, folder: str) -> None:
         self._saving = self.backend.save(folder)
 
-    def saved(self) -> dict[str, int] | None:
+    def saved(self) -> Listing | None:
         return self._saving.result() if self._saving.done() else None
 
-    def load(self, files: list[str], updates: int) -> None:
+    def load(self, files: list[ShardFile], updates: int) -> None:
         self.updates = updates
         self.backend.load(files, updates)
 

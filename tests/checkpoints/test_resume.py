@@ -1,6 +1,7 @@
 """A run that is stopped and started again is the run that was never stopped."""
 
 import json
+import os
 import re
 import shutil
 from pathlib import Path
@@ -8,13 +9,14 @@ from pathlib import Path
 import harness
 import plain
 import pytest
+import stored
 import tiny
 import torch
 import yaml
 from safetensors.torch import load_file
 
 from rlhf import export
-from rlhf.checkpoints import shards, store
+from rlhf.checkpoints import store
 from rlhf.config.compose import compose
 from rlhf.launch.folder import claimed
 
@@ -54,13 +56,17 @@ def unbroken(cluster, small, tmp_path_factory):
 
 
 def test_three_and_three_steps_equal_six(train, unbroken, tmp_path):
-    """7 rows at 3 a step: the stop falls inside an epoch. The newest checkpoint is damaged."""
-    folder = rewind(unbroken, 4, tmp_path / "run")
+    """7 rows at 3 a step: the stop falls inside an epoch. The newest checkpoints are damaged."""
+    folder = rewind(unbroken, 5, tmp_path / "run")
+    os.truncate(folder / "checkpoints/step-5/actor-0.safetensors", 10**6)
     shard = folder / "checkpoints/step-4/actor-0.safetensors"
-    shard.write_bytes(shard.read_bytes()[:-4] + bytes(4))
+    data = bytearray(shard.read_bytes())
+    data[len(data) // 2] ^= 1
+    shard.write_bytes(data)
     (folder / "checkpoints/step-1/notes.txt").write_text("The user's own")
     resumed = train(*SIX, "run.keep_checkpoints=2")
-    assert "step-4 is damaged" in resumed.output and "Resuming from" in resumed.output
+    assert "step-5 is damaged: actor-0.safetensors has the wrong size" in resumed.output
+    assert "step-4 is damaged: actor-0.safetensors has the wrong checksum" in resumed.output
     assert_same_run(resumed, unbroken)
     left = {p.name: sorted(f.name for f in p.iterdir()) for p in (folder / "checkpoints").iterdir()}
     whole = ["actor-0.safetensors", "state.json"]
@@ -217,12 +223,7 @@ def test_a_stopped_run_resumes_exactly(train, algorithm):
 
 
 def state_of(folder, step):
-    files = [str(path) for path in (folder / f"checkpoints/step-{step}").glob("actor-*")]
-    with shards.opened(files) as readers:
-        return {
-            key: {n: r[key]().clone() for n, r in readers.items()}
-            for key in readers["model.model.norm.weight"]
-        }
+    return stored.state(folder / f"checkpoints/step-{step}")
 
 
 @pytest.mark.parametrize(
@@ -338,6 +339,32 @@ def test_the_kept_format_1_run_resumes(cluster, tmp_path, monkeypatch):
     expected = json.loads(Path("step-3.json").read_text())
     assert [row["step"] for row in resumed.metrics] == [1, 2, 3]
     assert {name: resumed.steps[-1][name] for name in expected} == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("kept", ["own-code", pytest.param("format-2", marks=slow)])
+def test_a_kept_run_with_its_own_code_resumes(cluster, tmp_path, monkeypatch, kept):
+    """Release 0.1.0 wrote own-code/: a run of two steps on two ranks, and step 3 of an unbroken
+    one. format-2/ is the same run, on three ranks of ZeRO 3. Never write them again."""
+    own = KEPT.with_name("own-code")
+    shutil.copytree(KEPT, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("run"))
+    shutil.copytree(own, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("run"))
+    monkeypatch.chdir(shutil.copytree(KEPT.with_name(kept) / "run", tmp_path / "run").parent)
+    before = state_of(Path("run"), 2)
+    resumed = harness.train("run", "recipe=recipe.yaml", "run.steps=3")
+    assert "Resuming from" in resumed.output
+    samples = harness.read_lines(own / "step-3/samples.jsonl")
+    for found, expected in zip(resumed.samples(3), samples, strict=True):
+        assert all(found[name] == pytest.approx(value) for name, value in expected.items())
+    metrics = json.loads((own / "step-3/metrics.json").read_text())
+    assert {name: resumed.steps[-1][name] for name in metrics} == pytest.approx(metrics, rel=1e-3)
+
+    found, expected = state_of(resumed.folder, 3), stored.state(own / "step-3")
+    assert all(plain.relative_error(found[key], expected[key]) < 1e-4 for key in expected)
+    gradients = [
+        {name: after["exp_avg"][name] - 0.9 * old for name, old in before["exp_avg"].items()}
+        for after in (found, expected)
+    ]
+    assert plain.relative_error(*gradients) < 1e-4
 
 
 @slow

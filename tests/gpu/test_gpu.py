@@ -11,11 +11,11 @@ import nodes
 import numpy as np
 import plain
 import pytest
+import stored
 import tiny
 import torch
 from harness import PLUGINS
 from plain_attention import attention_errors
-from safetensors.torch import load_file
 
 from rlhf.training.backends.hf import inputs, lora, network
 from rlhf.training.stash import Stash
@@ -213,15 +213,13 @@ def test_a_bf16_run_resumes(train, model):
     """A GPU adds in no fixed order, so the step after the resume is equal only within rounding."""
     settings = "rollout.engine=transformers", "run.save_every=1", "run.steps=3"
     folder = train(*settings).folder / "checkpoints"
-    before, expected = (load_file(folder / f"step-{n}/actor-0.safetensors") for n in (2, 3))
-    expected = {name: expected[name] - before[name] for name in before}
+    before, expected = (stored.state(folder / f"step-{n}") for n in (2, 3))
     (folder / "step-3/state.json").unlink()
     assert "step-2" in train(*settings).output
-    found = load_file(folder / "step-3/actor-0.safetensors")
-    for key in ("weight", "exp_avg", "exp_avg_sq"):
-        names = [name for name in before if name.endswith(f"/{key}")]
-        changes = {name: found[name] - before[name] for name in names}
-        error = plain.relative_error(changes, {name: expected[name] for name in names})
+    found = stored.state(folder / "step-3")
+    for key, old in before.items():
+        changes = [{name: new[key][name] - old[name] for name in old} for new in (found, expected)]
+        error = plain.relative_error(*changes)
         print(f"change of {key}: error {error:.2g}")
         assert error < 0.05
 

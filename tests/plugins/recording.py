@@ -9,17 +9,25 @@ from rlhf.payloads import fetch
 from rlhf.samples import sequences_of
 
 
+def whole(worker, key):
+    """One part of the trained parameters' state, gathered from the ranks' pieces."""
+    state = worker.backend.sharding.state()
+    found = {name: torch.zeros(shape, device=worker.device) for name, shape in state.shapes.items()}
+    for piece in state.pieces:
+        if piece.key == key and not state.copy:
+            found[piece.parameter][tuple(slice(r.start, r.stop) for r in piece.box)] = piece.tensor
+    for tensor in found.values():
+        torch.distributed.all_reduce(tensor)
+    return {name: tensor.cpu() for name, tensor in found.items()}
+
+
 def moments(worker):
     """With a first beta of 0, Adam's first moment is the last gradient."""
-    names = worker.backend.trained_names()
-    return {
-        name: worker.backend.sharding.get_state(name)["exp_avg"].cpu().clone() for name in names
-    }
+    return whole(worker, "exp_avg")
 
 
 def masters(worker):
-    names = worker.backend.trained_names()
-    return {name: worker.backend.sharding.get_state(name)["weight"].cpu().clone() for name in names}
+    return whole(worker, "weight")
 
 
 def set_budget(run, tokens):

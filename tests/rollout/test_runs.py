@@ -6,6 +6,7 @@ from collections import Counter
 
 import plain
 import pytest
+import stored
 import tiny
 import torch
 from harness import PLUGINS, QUESTIONS
@@ -189,9 +190,6 @@ def test_lora_needs_no_second_model_and_exports_merged(train, tiny_model, tmp_pa
 @pytest.mark.long
 def test_small_updates_add_up_in_bf16(train, backend):
     """A norm weight of 1.0 in bf16 cannot take a step of 1e-6; its fp32 master can."""
-    from safetensors.torch import load_file
-
     result = train("model.dtype=bf16", "actor.lr=1e-6", "run.steps=20", f"actor.backend={backend}")
-    state = load_file(result.folder / "checkpoints/step-20/actor-0.safetensors")
-    moved = (state["model.model.norm.weight/weight"] - 1).abs()
-    assert 1e-6 < moved.max() < 3e-5 and {t.dtype for t in state.values()} == {torch.float32}
+    weights = stored.state(result.folder / "checkpoints/step-20")["weight"]
+    assert 1e-6 < (weights["model.model.norm.weight"] - 1).abs().max() < 3e-5

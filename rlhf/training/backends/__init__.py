@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rlhf.algorithms.objective import Sums
+from rlhf.checkpoints.shard_files import Listing, ShardFile
 from rlhf.config.schema import Config
 from rlhf.models import Source
 from rlhf.planning.parallel import ParallelDims
@@ -89,10 +90,10 @@ class TrainBackend(Protocol):
     def weights(self, names: list[str]) -> Iterator[tuple[str, Tensor]]:
         """Whole tensors, with any adapters merged. Each is valid until the next."""
 
-    def save(self, folder: str) -> Future[dict[str, int]]:
+    def save(self, folder: str) -> Future[Listing]:
         """Returns once this rank's share is in host memory. The future lists its files."""
 
-    def load(self, files: list[str], updates: int) -> None:
+    def load(self, files: list[ShardFile], updates: int) -> None:
         """Take weights and moments from a checkpoint made after so many optimizer steps."""
 
     def offload(self, keep_weights: bool) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rlhf.algorithms.objective import Sums
 from rlhf.checkpoints import shards
+from rlhf.checkpoints.shard_files import Listing, ShardFile
 from rlhf.models import DTYPES
 from rlhf.planning.footprint import shards_reference
 from rlhf.training.backends import (
@@ -102,15 +103,12 @@ class HfBackend(TrainBackend):
             for name, parts in sources.items():
                 yield name, self._merger.merge(name, [whole[part] for part in parts])
 
-    def save(self, folder: str) -> Future[dict[str, int]]:
-        return shards.save(folder, self._info, self.trained_names(), self.sharding.get_state)
+    def save(self, folder: str) -> Future[Listing]:
+        return shards.save(folder, self._info.role, self._info.rank, self.sharding.state())
 
-    def load(self, files: list[str], updates: int) -> None:
-        self.sharding.set_updates(updates)
-        shards.load(files, self.trained_names(), self.sharding.set_state, self._device)
-
-    def trained_names(self) -> list[str]:
-        return [name for name, p in self.network.named_parameters() if p.requires_grad]
+    def load(self, files: list[ShardFile], updates: int) -> None:
+        shards.load(files, self.sharding.state(), self._info.rank, self._info.size)
+        self.sharding.restored(updates)
 
     def offload(self, keep_weights: bool) -> None:
         weights, rest = self._run.weight_memory(), self._run.optimizer_memory()

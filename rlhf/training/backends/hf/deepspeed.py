@@ -10,6 +10,7 @@ import torch.distributed as dist
 from omegaconf import OmegaConf
 from torch import Tensor
 
+from rlhf.checkpoints.pieces import Piece, RankState, from_flat
 from rlhf.planning.footprint import REDUCE_BUCKET
 from rlhf.training.backends.hf.gradient_sum import GradientSum
 from rlhf.training.backends.hf.network import Network
@@ -27,6 +28,7 @@ class Trainer:
         self._deepspeed = deepspeed
         self._sharded = setup.config.zero_stage == 3
         self._parameters: dict[str, Any] = dict(network.named_parameters())
+        self._shapes = {n: tuple(p.shape) for n, p in self._parameters.items() if p.requires_grad}
         self._adam = adamw(network, setup.config)
         trained: list[Tensor] = [p for p in network.parameters() if p.requires_grad]
         config = _config(setup, sum(p.numel() for p in trained))
@@ -43,8 +45,6 @@ class Trainer:
             else self._zero.single_partition_of_fp32_groups
         )
         start_adam(self._adam, self._masters)
-        if not self._sharded:  # ZeRO 2 would find that state only at its first step.
-            self._zero._lazy_init_hp_params_optimizer_state()
         alone = dist.get_world_size() == 1 and not self._sharded and not setup.config.offload
         self._sum = GradientSum(trained) if alone and not setup.config.deepspeed else None
 
@@ -74,21 +74,39 @@ class Trainer:
         with self._deepspeed.zero.GatheredParameters(parameters, enabled=self._sharded):
             yield {name: p.data for name, p in zip(names, parameters, strict=True)}
 
-    def get_state(self, name: str) -> dict[str, Tensor]:
-        parameter, utils = self._parameters[name], self._deepspeed.utils
-        state = {key: utils.safe_get_full_optimizer_state(parameter, key) for key in STATE[1:]}
-        return state | {"weight": utils.safe_get_full_fp32_param(parameter)}
+    def state(self) -> RankState:
+        pieces = []
+        for name, shape in self._shapes.items():
+            if held := self._held(self._parameters[name]):
+                master, own, start = held
+                for key in STATE:
+                    flat = master.detach() if key == "weight" else self._adam.state[master][key]
+                    pieces += [Piece(name, key, *box) for box in from_flat(shape, start, flat[own])]
+        return RankState(self._shapes, pieces)
 
-    def set_state(self, name: str, state: dict[str, Tensor]) -> None:
-        parameter, utils = self._parameters[name], self._deepspeed.utils
-        utils.safe_set_full_fp32_param(parameter, state["weight"])
-        for key in STATE[1:]:
-            utils.safe_set_full_optimizer_state(parameter, state[key], key)
-        with self._deepspeed.zero.GatheredParameters([parameter], 0, enabled=self._sharded):
-            parameter.data.copy_(state["weight"])
+    def _held(self, parameter: Any) -> tuple[Tensor, slice, int] | None:
+        """A flat fp32 tensor, the parameter's range in it, and where in the parameter that starts.
 
-    def set_updates(self, count: int) -> None:
-        set_steps(self._adam, count)
+        ZeRO 3 splits each parameter over the ranks, and ZeRO 2 all of them laid end to end.
+        """
+        if self._sharded:
+            group, first, count = self._zero.grad_position[self._zero.get_param_id(parameter)]
+            start = count * dist.get_rank(parameter.ds_process_group)
+        elif mapping := parameter._hp_mapping:
+            group, start = mapping.param_group_index, mapping.lp_fragment_address.start
+            first, count = mapping.hp_fragment_address.start, mapping.hp_fragment_address.numel
+        else:
+            return None
+        return self._masters[group], slice(first, first + count), start
+
+    def restored(self, updates: int) -> None:
+        set_steps(self._adam, updates)
+        if not self._sharded:
+            return self._zero.update_lp_params()
+        self._zero.checkpoint_event_prologue()  # Drops the parameters that are kept whole.
+        for group in range(len(self._masters)):
+            self._zero._reassign_or_swap_out_partitioned_parameters(group)
+        self._zero.checkpoint_event_epilogue()
 
     def weight_memory(self) -> list[Tensor]:
         return [p.ds_tensor if self._sharded else p for p in self._parameters.values()]

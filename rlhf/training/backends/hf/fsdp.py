@@ -14,8 +14,9 @@ from torch.distributed.fsdp import (
     OffloadPolicy,
     fully_shard,
 )
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 
+from rlhf.checkpoints.pieces import Piece, RankState
 from rlhf.training.backends.hf.network import Network
 from rlhf.training.backends.hf.sharding import STATE, Setup, adamw, moments, set_steps, start_adam
 
@@ -26,7 +27,7 @@ class Sharded:
         size = setup.config.shard_size or dist.get_world_size()
         copies = dist.get_world_size() // size
         mesh = init_device_mesh(setup.device.type, (copies, size), mesh_dim_names=("copy", "shard"))
-        self._shard_group = mesh.get_group("shard")
+        self._shard_group, self._copy_group = mesh.get_group("shard"), mesh.get_group("copy")
         cuda = setup.device.type == "cuda"
         for module in (*network.layers(), network):  # Moves and shards one layer at a time.
             for parameter in module.parameters():
@@ -80,28 +81,24 @@ class Trainer(Sharded):
 
     @contextlib.contextmanager
     def gathered(self, names: list[str]) -> Iterator[dict[str, Tensor]]:
-        yield {name: self._whole(self._parameters[name], self._setup.dtype) for name in names}
+        device, dtype = self._setup.device, self._setup.dtype
+        yield {n: self._parameters[n].detach().to(device, dtype).full_tensor() for n in names}
 
-    def get_state(self, name: str) -> dict[str, Tensor]:
-        return {key: self._whole(part, torch.float32) for key, part in self._state(name).items()}
+    def state(self) -> RankState:
+        """FSDP2 deals out rows as `torch.chunk` does."""
+        trained = {name: p for name, p in self._parameters.items() if p.requires_grad}
+        shards, copies, pieces = self._shard_group, self._copy_group, []
+        for name, parameter in trained.items():
+            row = shards.rank() * -(-len(parameter) // shards.size())
+            offset = (row, *[0] * (parameter.ndim - 1))
+            for key in STATE:
+                part = parameter if key == "weight" else self._adam.state[parameter][key]
+                pieces.append(Piece(name, key, offset, part.detach().to_local()))
+        shapes = {name: tuple(p.shape) for name, p in trained.items()}
+        return RankState(shapes, pieces, copies.rank(), copies.size())
 
-    @torch.no_grad()
-    def set_state(self, name: str, state: dict[str, Tensor]) -> None:
-        for key, part in self._state(name).items():
-            own = distribute_tensor(
-                state[key], part.device_mesh, part.placements, src_data_rank=None
-            )
-            part.to_local().copy_(own.to_local())
-
-    def set_updates(self, count: int) -> None:
-        set_steps(self._adam, count)
+    def restored(self, updates: int) -> None:
+        set_steps(self._adam, updates)
 
     def optimizer_memory(self) -> list[Tensor]:
         return [moment.to_local() for moment in moments(self._adam)]  # type: ignore[attr-defined]
-
-    def _state(self, name: str) -> dict[str, Any]:
-        parameter = self._parameters[name]
-        return {"weight": parameter} | {k: self._adam.state[parameter][k] for k in STATE[1:]}
-
-    def _whole(self, part: Any, dtype: torch.dtype) -> Tensor:
-        return part.detach().to(self._setup.device, dtype).full_tensor()

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from rlhf.checkpoints.pieces import RankState
 from rlhf.config.schema import ActorConfig
 from rlhf.training.backends.hf.network import Network
 
@@ -46,13 +47,11 @@ class Backend(Frozen, Protocol):
     def gathered(self, names: list[str]) -> AbstractContextManager[dict[str, Tensor]]:
         """Whole parameters in the compute type, valid inside the context."""
 
-    def get_state(self, name: str) -> dict[str, Tensor]:
-        """The whole `STATE` of a trained parameter."""
+    def state(self) -> RankState:
+        """Views of this rank's share of the `STATE`, to save or to load into. Not collective."""
 
-    def set_state(self, name: str, state: dict[str, Tensor]) -> None: ...
-
-    def set_updates(self, count: int) -> None:
-        """Set Adam's step count."""
+    def restored(self, updates: int) -> None:
+        """After a load, set Adam's step count, and derive the weights that passes use."""
 
 
 def trainable(network: Network, setup: Setup) -> Backend:
