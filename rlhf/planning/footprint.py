@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rlhf.config.schema import Config
+from rlhf.config.schema import ActorConfig, Config
 from rlhf.models import Shape
 from rlhf.planning.nodes import GIB
 
@@ -27,6 +27,15 @@ def shards_reference(config: Config, ranks: int) -> bool:
     """The reference is sharded when the actor's parameters are, or to be offloaded."""
     sharded = config.actor.backend == "fsdp" or config.actor.zero_stage == 3
     return config.reference.offload or (sharded and ranks > 1)
+
+
+def can_sum_locally(actor: ActorConfig) -> bool:
+    """Whether a rank may add up its whole gradient itself, and reduce it once for each update.
+
+    A user's own DeepSpeed settings may be about the reduction, so with any it is left to DeepSpeed.
+    """
+    plain = not actor.offload and not actor.deepspeed
+    return actor.backend == "deepspeed" and actor.zero_stage == 2 and plain
 
 
 def concurrency(config: Config, replicas: int) -> int:
@@ -65,12 +74,21 @@ class Footprint:
     def longest(self) -> int:
         return self.config.data.max_prompt_tokens + self.config.rollout.max_new_tokens
 
-    def working(self, role: str, tokens: int, recompute: bool) -> float:
+    @property
+    def step_tokens(self) -> int:
+        samples = self.config.data.prompts_per_step * self.config.rollout.samples_per_prompt
+        return samples * self.longest
+
+    def gains_from_local_sum(self, tokens: int) -> bool:
+        """With one micro-batch for each update, a reduction during the backward pass is better."""
+        config, ranks = self.config, self.ranks.get("actor", 1)
+        shares = config.algorithm.minibatches * ranks // config.actor.sequence_parallel
+        return ranks > 1 and can_sum_locally(config.actor) and self.step_tokens > shares * tokens
+
+    def working(self, role: str, tokens: int, recompute: bool, local_sum: bool) -> float:
         """The peak of a trainer's rank, with micro-batches of `tokens`."""
         config, shape = self.config, self.shapes[role]
-        prompt, reply = config.data.max_prompt_tokens, config.rollout.max_new_tokens
-        step = config.data.prompts_per_step * config.rollout.samples_per_prompt * (prompt + reply)
-        tokens = min(max(tokens, self.longest), step) // config.actor.sequence_parallel
+        tokens = min(max(tokens, self.longest), self.step_tokens) // config.actor.sequence_parallel
         layer = tokens * kept_per_token(shape, self.width, self.compiled)
         logits = HEAD_CHUNK[self.device] * (role in ("actor", "reference"))
         head = (8 if self.compiled else 18) * logits + 3 * self.width * tokens * shape.hidden
@@ -79,10 +97,12 @@ class Footprint:
             kept = tokens * self.width * shape.hidden if recompute else layer
             embedding = shape.vocabulary * shape.hidden * (trained == shape.parameters)
             passes = shape.layers * kept + max(layer * (1 + recompute), head)
-            gradient = 4 * trained / self._shards(role) * (not config.actor.offload)
+            shards = 1 if local_sum else self._shards(role)
+            gradient = 4 * trained / shards * (not config.actor.offload)
             update = 1.5 * gradient * (config.actor.backend == "deepspeed")
             busy = gradient + max(passes + (4 + self.width) * embedding, update)
-            busy += 8 * min(REDUCE_BUCKET, trained) * (config.actor.backend == "deepspeed")
+            each = 8 + self.width * (self.ranks[role] > 1 and not local_sum)  # Overlap takes two.
+            busy += each * min(REDUCE_BUCKET, trained) * (config.actor.backend == "deepspeed")
         held = self._weights(role) + self._optimizer(role) + self._gathered(role)
         return self.idle(role) + SLACK * (held + busy)
 

@@ -31,6 +31,8 @@ class Shortage:
 class Memory:
     micro_batch_tokens: int
     gradient_checkpointing: bool
+    local_sum: bool
+    """Whether each of several ZeRO 2 ranks holds a whole fp32 gradient, to reduce it only once."""
     sleep: bool
     role_bytes: dict[str, int]
     """The peak of one rank of each role, on its device."""
@@ -55,11 +57,13 @@ def choose(footprint: Footprint, layout: Layout) -> Memory:
         tokens, recompute = actor.micro_batch_tokens or 1024, bool(actor.gradient_checkpointing)
         return estimate.with_hosts(estimate.on_cpus(tokens, recompute, sleep))
     may_sleep = placement.sleep is None and not placement.overlap and beside
+    sizes = _unless_set(actor.micro_batch_tokens, *MICRO_BATCHES)
     options = [
-        estimate.on_gpus(tokens, recompute, asleep)
+        estimate.on_gpus(tokens, recompute, local_sum, asleep)
         for asleep in ([False, True] if may_sleep else [sleep])
         for recompute in _unless_set(actor.gradient_checkpointing, False, True)
-        for tokens in _unless_set(actor.micro_batch_tokens, *MICRO_BATCHES)
+        for local_sum in ([True, False] if footprint.gains_from_local_sum(sizes[0]) else [False])
+        for tokens in sizes
     ]
     return estimate.with_hosts(min(options, key=lambda m: (missing(m), estimate.cramped(m))))
 
@@ -93,12 +97,14 @@ class _Estimate:
 
     def on_cpus(self, tokens: int, recompute: bool, sleep: bool) -> Memory:
         cache = self.cache_for(self.replies)
-        roles = self.roles(tokens, recompute) | {"rollout": int(self.footprint.engine() + cache)}
-        return Memory(tokens, recompute, sleep, roles, cache, self.replies)
+        local_sum = self.footprint.gains_from_local_sum(tokens)
+        roles = self.roles(tokens, recompute, local_sum)
+        roles["rollout"] = int(self.footprint.engine() + cache)
+        return Memory(tokens, recompute, local_sum, sleep, roles, cache, self.replies)
 
-    def on_gpus(self, tokens: int, recompute: bool, sleep: bool) -> Memory:
+    def on_gpus(self, tokens: int, recompute: bool, local_sum: bool, sleep: bool) -> Memory:
         """Memory under these settings, with the KV cache grown into what is left."""
-        footprint, roles = self.footprint, self.roles(tokens, recompute)
+        footprint, roles = self.footprint, self.roles(tokens, recompute, local_sum)
         usable, fixed = USABLE * self.capacity, footprint.engine()
         swapped = [role for role in self.layout.beside_rollout() if sleep and role != "reward"]
         generating = roles | {role: int(footprint.idle(role)) for role in swapped}
@@ -114,6 +120,7 @@ class _Estimate:
         memory = Memory(
             tokens,
             recompute,
+            local_sum,
             sleep,
             roles,
             cache,
@@ -124,9 +131,9 @@ class _Estimate:
         over = sum(max(load - usable, 0) for each in loads.values() for load in each)
         return replace(memory, shortages=self.gpu_shortages(memory, over))
 
-    def roles(self, tokens: int, recompute: bool) -> dict[str, int]:
-        working = self.footprint.working
-        return {role: int(working(role, tokens, recompute)) for role in self.layout.trainers}
+    def roles(self, tokens: int, recompute: bool, local_sum: bool) -> dict[str, int]:
+        working, roles = self.footprint.working, self.layout.trainers
+        return {role: int(working(role, tokens, recompute, local_sum)) for role in roles}
 
     def cache(self, room: float) -> int:
         """The KV cache: the user's size, or what a step can use, as far as there is `room`."""

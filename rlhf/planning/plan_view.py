@@ -40,6 +40,7 @@ def as_dict(plan: Plan, devices: list[Device] | None = None) -> dict[str, Any]:
         "sleep": memory.sleep,
         "micro_batch_tokens": memory.micro_batch_tokens,
         "gradient_checkpointing": memory.gradient_checkpointing,
+        "local_gradient_sum": memory.local_sum,
         "compile": plan.compile,
         "proofs": PROOFS if plan.transports else None,
         "transports": plan.transports,
@@ -62,6 +63,7 @@ def as_text(plan: Plan, devices: list[Device] | None = None) -> str:
     table = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     turns = "take turns" + " and swap memory" * plan.memory.sleep
     extras = ", recomputed" * plan.memory.gradient_checkpointing + ", compiled" * plan.compile
+    extras += ", reduced once an update" * plan.memory.local_sum
     work = (
         f"generation and training {'overlap' if plan.overlap else turns}; micro-batches of "
         f"{plan.memory.micro_batch_tokens} tokens{extras}"

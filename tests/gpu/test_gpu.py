@@ -158,6 +158,17 @@ def test_two_nccl_ranks_with_vllm(train, model, two_gpus, layout):
     assert max(row["rollout/logprob_gap"] for row in result.steps) < 0.05
 
 
+@pytest.mark.parametrize("stage", [None, 2, 3], ids=["local-sum", "zero2", "zero3"])
+def test_two_ranks_reduce_in_the_right_order(train, model, two_gpus, stage):
+    """Small buckets make many reductions overlap the backward pass. Some tensors exceed them."""
+    zero = "actor.deepspeed.zero_optimization"
+    overlapped = f"actor.zero_stage={stage}", f"{zero}.reduce_bucket_size=70000"
+    settings = (*overlapped, f"{zero}.stage3_param_persistence_threshold=0") if stage else ()
+    result = train(*RECORD, two_gpus, "actor.micro_batch_tokens=40", *settings)
+    assert ("reduced once an update" in result.output) == (stage is None)
+    assert_plain_gradient(result, model)
+
+
 def test_sequence_parallel_with_offload(train, model, two_gpus):
     layout = "actor.backend=fsdp actor.sequence_parallel=2 actor.offload=true placement.sleep=true"
     assert_plain_gradient(

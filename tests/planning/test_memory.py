@@ -63,6 +63,18 @@ def test_sleep_does_not_hide_that_a_sync_needs_both_copies_of_the_weights():
     assert "does not fit" in complaint("1x1x80", settings, LARGE)
 
 
+def test_ranks_hold_a_whole_gradient_only_where_it_fits_and_saves_reductions():
+    fixed = "data.prompts_per_step=256 actor.micro_batch_tokens=4096"
+    summed, reduced = (
+        plan("1x8x80", f"{fixed} {more}").memory for more in ("", "actor.deepspeed.dump_state=true")
+    )
+    assert summed.local_sum and not reduced.local_sum
+    extra = summed.role_bytes["actor"] - reduced.role_bytes["actor"]
+    assert extra == pytest.approx(4 * MEDIUM.parameters * 7 / 8, rel=0.05)
+    assert not plan("1x8x80", "data.prompts_per_step=256", SEVEN).memory.local_sum
+    assert not plan("1x8x80", "data.prompts_per_step=8").memory.local_sum
+
+
 def test_the_plan_shows_memory_by_role_the_cache_in_replies_and_host_memory():
     made = plan("2x8x80x1024", "data.max_prompt_tokens=4000 rollout.max_new_tokens=100")
     text, token = plan_view.as_text(made), 2 * 28 * 2 * 128 * 2

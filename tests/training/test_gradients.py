@@ -20,6 +20,7 @@ RECORD = [
 ]
 STREAM = "placement=split actor.micro_batch_tokens=40"
 CONTEXTS = f"rollout.episode={PLUGINS}/episodes.py:with_summaries"
+SMALL_BUCKETS = "actor.deepspeed.zero_optimization.reduce_bucket_size=35000"
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +53,8 @@ def records(result):
         f"actor.backend=fsdp actor.ranks=2 {STREAM} algorithm.aggregation=seq-mean-token-mean "
         + CONTEXTS,
         "actor.sequence_parallel=2 actor.ranks=2 actor.offload=true placement.sleep=true",
+        pytest.param(f"actor.ranks=2 {STREAM} {SMALL_BUCKETS}", marks=pytest.mark.long),
+        pytest.param("actor.sequence_parallel=2 actor.ranks=2", marks=pytest.mark.long),
         pytest.param(
             "actor.backend=fsdp actor.ranks=4 actor.shard_size=2 actor.sequence_parallel=2 "
             "actor.offload=true actor.gradient_checkpointing=true",
@@ -138,11 +141,17 @@ def _runs(mask):
     return "".join("FT"[b] for a, b in zip([None, *mask], mask, strict=False) if a != b)
 
 
-@pytest.mark.parametrize("backend", ["deepspeed", pytest.param("fsdp", marks=pytest.mark.long)])
-def test_clipping_comes_after_the_division_in_bf16(train, tiny_model, backend):
-    result = train(
-        *RECORD, f"actor.backend={backend}", "model.dtype=bf16", "actor.max_grad_norm=0.01"
-    )
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "actor.backend=deepspeed",
+        pytest.param("actor.backend=fsdp", marks=pytest.mark.long),
+        pytest.param("actor.ranks=2 actor.micro_batch_tokens=40", marks=pytest.mark.long),
+    ],
+)
+def test_clipping_comes_after_the_division_in_bf16(train, tiny_model, layout):
+    result = train(*RECORD, *layout.split(), "model.dtype=bf16", "actor.max_grad_norm=0.01")
+    assert ("reduced once an update" in result.output) == ("ranks" in layout)
     for record, row in zip(records(result)[:2], result.steps, strict=False):
         expected = plain.grpo(plain.load(tiny_model), None, record["samples"])
         assert row["actor/grad_norm"] == pytest.approx(plain.norm(expected), rel=0.05)

@@ -62,7 +62,9 @@ class HfBackend(TrainBackend):
 
     def _shard(self, setup: BackendSetup) -> Frozen:
         config = setup.config
-        how = Setup(config.actor, self._device, DTYPES[setup.plan.dtype])
+        how = Setup(
+            config.actor, self._device, DTYPES[setup.plan.dtype], setup.plan.memory.local_sum
+        )
         if setup.model.trained:
             self.sharding = trainable(self.network, how)
             return self.sharding

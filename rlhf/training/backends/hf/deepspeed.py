@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 from torch import Tensor
 
 from rlhf.checkpoints.pieces import Piece, RankState, from_flat
-from rlhf.planning.footprint import REDUCE_BUCKET
+from rlhf.planning.footprint import REDUCE_BUCKET, can_sum_locally
 from rlhf.training.backends.hf.gradient_sum import GradientSum
 from rlhf.training.backends.hf.network import Network
 from rlhf.training.backends.hf.sharding import STATE, Setup, adamw, moments, set_steps, start_adam
@@ -45,8 +45,8 @@ class Trainer:
             else self._zero.single_partition_of_fp32_groups
         )
         start_adam(self._adam, self._masters)
-        alone = dist.get_world_size() == 1 and not self._sharded and not setup.config.offload
-        self._sum = GradientSum(trained) if alone and not setup.config.deepspeed else None
+        alone = dist.get_world_size() == 1 and can_sum_locally(setup.config)
+        self._sum = GradientSum(trained) if alone or setup.local_sum else None
 
     def __call__(self, *args: Any) -> tuple[Tensor, ...]:
         return self._engine.module(*args) if self._sum else self._engine(*args)
@@ -66,6 +66,7 @@ class Trainer:
         self._zero.override_loss_scale(denominator / dist.get_world_size())
         self._engine.step()
         self._zero.override_loss_scale(1.0)
+        self._finish_writes()
         return float("inf") if self._zero.overflow else float(self._engine.get_global_grad_norm())
 
     @contextlib.contextmanager
@@ -107,6 +108,12 @@ class Trainer:
         for group in range(len(self._masters)):
             self._zero._reassign_or_swap_out_partitioned_parameters(group)
         self._zero.checkpoint_event_epilogue()
+        self._finish_writes()
+
+    def _finish_writes(self) -> None:
+        """ZeRO 3 gathers on a stream of its own, which does not wait for new weights."""
+        if self._sharded:
+            self._deepspeed.get_accelerator().synchronize()
 
     def weight_memory(self) -> list[Tensor]:
         return [p.ds_tensor if self._sharded else p for p in self._parameters.values()]
@@ -121,7 +128,7 @@ def _config(setup: Setup, trained: int) -> dict[str, Any]:
     zero: dict[str, Any] = {
         "stage": actor.zero_stage,
         "reduce_bucket_size": min(REDUCE_BUCKET, trained),
-        "overlap_comm": False,
+        "overlap_comm": dist.get_world_size() > 1 and not setup.local_sum,
     }
     if actor.offload:
         host = {"device": "cpu", "pin_memory": setup.device.type == "cuda"}

@@ -1,7 +1,8 @@
-"""Adds up a lone rank's gradients in fp32, outside the back end.
+"""Adds up a rank's gradients in fp32, outside DeepSpeed.
 
-ZeRO 2 reduces after every micro-batch, at several copies and much Python for each parameter. With
-one rank there is nothing to reduce, so DeepSpeed gets the whole sum once, just before its step.
+ZeRO 2 reduces after every micro-batch, at several copies and much Python for each parameter. This
+way it gets the whole sum once, just before its step. The price is 4 bytes for each parameter on
+each rank, which a lone rank pays anyway.
 """
 
 import contextlib

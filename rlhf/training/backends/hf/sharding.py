@@ -21,6 +21,8 @@ class Setup:
     config: ActorConfig
     device: torch.device
     dtype: torch.dtype
+    local_sum: bool = False
+    """The plan's `Memory.local_sum`."""
 
 
 class Frozen(Protocol):
