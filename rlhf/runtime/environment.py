@@ -48,6 +48,7 @@ def for_workers(configured: dict[str, Any], one_node: bool, engine: str = "") ->
         defaults |= {"NCCL_CUMEM_ENABLE": "0", "NCCL_NVLS_ENABLE": "0"}
     if one_node:
         defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+        defaults["UCX_NET_DEVICES"] = "lo"  # Or NIXL listens on every interface.
         defaults |= {"VLLM_HOST_IP": "127.0.0.1", "SGLANG_HOST_IP": "127.0.0.1"}
     return Environment({n: v for n, v in given.items() if n not in secrets}, secrets, defaults)
 
