@@ -6,6 +6,7 @@ machine, each with the same GPU and an id of its own, stand in for two GPUs.
 
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import nodes
 import numpy as np
@@ -32,6 +33,15 @@ RECORD = [
     "run.steps=3",
 ]
 VLLM = ["rollout.engine=vllm", "rollout.engine_args.enforce_eager=true"]
+SGLANG = [
+    "rollout.engine=sglang",
+    "rollout.engine_args.attention_backend=triton",
+    "rollout.engine_args.disable_cuda_graph=true",
+]
+
+
+def needs(package):
+    return pytest.mark.skipif(not find_spec(package), reason=f"{package} is not installed")
 
 
 @pytest.fixture(scope="module")
@@ -97,7 +107,7 @@ def test_the_fast_path_has_the_plain_gradient(train, model, settings):
 )
 def test_flash_attention_over_shared_prompts(groups, window):
     errors = attention_errors(groups, window, torch.device("cuda"), torch.bfloat16, size=64)
-    assert max(errors) < 0.03  # With a few tokens, bf16 gradients are off by over 0.01.
+    assert max(errors) < 0.02  # With a few tokens, bf16 gradients are off by over 0.01.
 
 
 def test_one_compilation_serves_every_length():
@@ -189,8 +199,15 @@ def test_a_swap_pins_only_what_the_gpu_held():
 
 @pytest.mark.parametrize(
     "layout",
-    ["sync.transport=nccl rollout.max_staleness=1 " + " ".join(VLLM), "sync.transport=ray"],
-    ids=["nccl", "ray"],
+    [
+        "sync.transport=nccl rollout.max_staleness=1 " + " ".join(VLLM),
+        "sync.transport=ray",
+        pytest.param(
+            "sync.transport=ray sync.ray_backend=nixl cluster.env.UCX_NET_DEVICES=lo",
+            marks=needs("nixl"),
+        ),
+    ],
+    ids=["nccl", "ray", "nixl"],
 )
 def test_sync_between_gpus(train, two_gpus, layout):
     settings = ["rollout.engine=transformers", "placement=split", "actor.offload=true"]
@@ -211,6 +228,26 @@ def test_memory_is_flat_over_50_syncs_with_sleep(train):
         assert steps[-1][name] == pytest.approx(steps[9][name], rel=0.02)
     assert steps[-1]["actor_asleep_gib"] < steps[-1]["actor_awake_gib"] - 0.01
     assert max(row["rollout/logprob_gap"] for row in steps) < 0.05
+
+
+def assert_on_policy_over_ipc(result):
+    assert "(ipc)" in result.output
+    assert [row["sync/version"] for row in result.steps] == [1, 2, 3]
+    assert max(row["rollout/logprob_gap"] for row in result.steps) < 0.05
+
+
+@needs("sglang")
+def test_sglang_trains_over_ipc(train):
+    assert_on_policy_over_ipc(train(*SGLANG, "placement.sleep=false", "run.steps=3"))
+
+
+@needs("sglang")
+def test_sglang_gives_back_its_memory_in_sleep(train):
+    cache = f"rollout.engine_args.max_total_tokens={2**20}"  # 1 GiB, at this model's 1 KiB a token.
+    loop = f"run.loop={PLUGINS}/gpu.py:watch_sleep"
+    result = train(*SGLANG, cache, loop, "placement.sleep=true", "run.steps=3")
+    assert_on_policy_over_ipc(result)
+    assert min(row["freed_mib"] for row in result.steps) > 1000
 
 
 def test_a_killed_engine_is_replaced(train):

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 
 import psutil
 import torch
@@ -25,6 +26,29 @@ def watch_memory(run):
         run.sync()
         (asleep,) = run.actor.wait(run.actor.call_now(held_gib))
         run.log({"actor_awake_gib": awake, "actor_asleep_gib": asleep})
+
+
+def mib_by_process():
+    """As the driver counts it. In a container, it may give the host's process ids."""
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    lines = subprocess.check_output(query, text=True).splitlines()
+    return {pid: int(mib) for pid, mib in (line.split(", ") for line in lines) if mib.isdigit()}
+
+
+def watch_sleep(run):
+    """Logs the most GPU memory that a process gave back for the training, and took again after."""
+    for step in run.steps():
+        batches = list(run.rollout.batches(step))
+        before = mib_by_process()
+        for batch in batches:
+            run.learn(run.advantages(run.annotate(batch)))
+        run.update()
+        asleep = mib_by_process()
+        run.sync()
+        after = mib_by_process()
+        lasting = before.keys() & asleep.keys() & after.keys()
+        freed = [min(before[pid], after[pid]) - asleep[pid] for pid in lasting]
+        run.log({"freed_mib": max(freed, default=0)})
 
 
 async def kill_engine(replica):
