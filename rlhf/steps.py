@@ -78,9 +78,8 @@ class Steps:
 
     def sync(self) -> None:
         parts = self._parts
-        parts.producer.pool.check()
         with self._timed("sync"):
-            parts.syncer.sync()
+            parts.producer.pool.sync()
         self.log({"sync/version": parts.learner.version})
 
     def evaluate(self) -> dict[str, float]:

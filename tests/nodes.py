@@ -11,9 +11,17 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
 from harness import Result
 
 RAY = [sys.executable, "-m", "ray.scripts.scripts"]
+QUICK_NOTICE = {
+    "health_check_initial_delay_ms": 1000,
+    "health_check_period_ms": 500,
+    "health_check_timeout_ms": 2500,
+    "health_check_failure_threshold": 3,
+}
+"""With this `_system_config`, Ray gives up on a silent node in 9 s rather than a minute."""
 
 
 def free_port():
@@ -83,6 +91,15 @@ signal.pause()
         )
         stack.callback(end, process)
         yield next(line for line in process.stdout if line.startswith("ready ")).split()[1]
+
+
+def signal_tree(root, number):
+    """Signal a process and all below it. With a raylet, that is a whole node. Gives them."""
+    family = [root, *root.children(recursive=True)]
+    for member in family:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            member.send_signal(number)
+    return family
 
 
 def end(process):

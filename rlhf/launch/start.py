@@ -36,7 +36,7 @@ def for_evaluation(context: Context) -> Pool:
         judges, created = _create_rollout(context, replicas)
         replicas.wait(created)
     weights = FromDisk(replicas)
-    weights.admit()
+    weights.sync()
     residency = Residency(cluster, context.plan, replicas)
     return Pool(replicas, residency, weights, Replacer(context, replicas, judges))
 

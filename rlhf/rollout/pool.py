@@ -11,10 +11,13 @@ from rlhf.runtime.failures import WorkerError
 from rlhf.runtime.groups import WorkerGroup
 from rlhf.runtime.residency import Engines, Residency
 from rlhf.samples import Batch
+from rlhf.sync.syncer import SyncBroken
 
 
 class Weights(Protocol):
     """Where the replicas' weights come from: a `Syncer`, or `FromDisk`."""
+
+    def sync(self) -> None: ...
 
     def wake(self) -> None: ...
 
@@ -30,8 +33,10 @@ class FromDisk(Weights):
     def wake(self) -> None:
         """Its engines never sleep."""
 
-    def admit(self) -> None:
+    def sync(self) -> None:
         self.replicas.wait(self.replicas.call_now(Replica.use_loaded_weights))
+
+    admit = sync
 
 
 @dataclass(eq=False)
@@ -95,11 +100,18 @@ class Pool:
     def drain(self) -> None:
         self.wait_until(lambda: not any(self._load.values()))
 
-    def check(self) -> None:
-        """Before a sync, which needs them all, replace the replicas that died unnoticed."""
+    def sync(self) -> None:
+        """Give the replicas new weights, replacing those that die before it or during it."""
         if self._residency.engines is Engines.SERVING:  # Otherwise a new engine might not fit.
             self._find_dead()
-            self.wait_until(lambda: True)
+            self._recover()
+        try:
+            self._weights.sync()
+        except SyncBroken:
+            self._find_dead()
+            if not self._dead or self._residency.swaps:
+                raise
+        self.wait_until(lambda: True)
 
     def _route(self, job: Job) -> None:
         if self._load and not self._unsent and self._residency.engines is Engines.SERVING:
@@ -111,9 +123,8 @@ class Pool:
         """To the replica with the least load; of several, to the first."""
         rank = min(self._load, key=self._load.__getitem__)
         self._load[rank] += job.load
-        call: Call[Batch] = Call(
-            self._members[rank], job.name, then=functools.partial(self._job_ended, job)
-        )
+        then = functools.partial(self._job_ended, job)
+        call: Call[Batch] = Call(self._members[rank], job.name, then=then, postponable=True)
         self.replicas.send(call, Replica.generate, *job.requests)
 
     def _job_ended(self, job: Job, call: Call[Batch]) -> None:

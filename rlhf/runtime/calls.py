@@ -35,6 +35,8 @@ class Call(Generic[R]):
 
     If the worker of such a call dies, `lost` is set and nothing is raised.
     """
+    postponable: bool = False
+    """Whether its error can wait for the end of `uninterrupted` work."""
     part: Any = None
     """For a method marked `stores_part`, a reference to what it stores."""
     began: float = field(default_factory=time.time)
@@ -154,7 +156,7 @@ class Calls:
         if failure := self._close(*event):
             if call.then and failure.died and not failure.of_peer:
                 call.lost, call.done = failure, True
-            elif call.then and not self._interruptible:
+            elif call.postponable and not self._interruptible:
                 self._postponed, call.done = self._postponed or failure, True
                 return
             else:

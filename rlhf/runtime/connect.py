@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 from rlhf.errors import InputError
-from rlhf.runtime.environment import QUIET
+from rlhf.runtime.environment import QUIET, changed
 
 
 def prepare(address: str | None) -> None:
@@ -112,23 +112,18 @@ def _embed(scratch: Path) -> None:
     # A head asks cloud metadata services where it runs, unless its HOME holds this file.
     (scratch / "ray_bootstrap_config.yaml").write_text("{}")
     home = str(Path.home())
-    disguise = {"HOME": str(scratch), "PYTHONUSERBASE": site.getuserbase()}
-    restore = {name: os.environ.get(name) for name in disguise}
-    os.environ.update(disguise)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     try:
-        ray.init(
-            "local",
-            num_cpus=max(len(os.sched_getaffinity(0)), 4),  # So that a laptop runs small layouts.
-            include_dashboard=False,
-            log_to_driver=False,
-            logging_level=logging.ERROR,
-            runtime_env={"env_vars": {"HOME": home}},
-        )
+        with changed(HOME=str(scratch), PYTHONUSERBASE=site.getuserbase()):
+            ray.init(
+                "local",
+                num_cpus=max(len(os.sched_getaffinity(0)), 4),  # So a laptop runs small layouts.
+                include_dashboard=False,
+                log_to_driver=False,
+                logging_level=logging.ERROR,
+                runtime_env={"env_vars": {"HOME": home}},
+            )
     finally:
-        for name, value in restore.items():
-            os.environ.pop(name)
-            os.environ.update({name: value} if value is not None else {})
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 

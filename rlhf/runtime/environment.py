@@ -1,8 +1,10 @@
 """The environment variables of workers, and keeping secrets out of what is saved or logged."""
 
+import contextlib
 import json
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,6 +63,19 @@ def _exported() -> dict[str, str]:
         if "OMP_NUM_THREADS" not in asked:
             variables.pop("OMP_NUM_THREADS", None)
     return variables
+
+
+@contextlib.contextmanager
+def changed(**variables: str) -> Iterator[None]:
+    """Set variables of this process for a while."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def nccl_settings() -> dict[str, str]:

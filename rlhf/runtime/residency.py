@@ -62,7 +62,7 @@ class Residency:
         self.version = 0
         """Of the weights that the engines hold, or held before they slept. The disk's are 0."""
         self._cluster, self._calls, self._rollout = cluster, cluster.calls, rollout
-        self._layout, self._sleep = plan.layout, plan.memory.sleep
+        self._layout, self.swaps = plan.layout, plan.memory.sleep
         self._trainers: dict[str, WorkerGroup[Swappable]] = {}
 
     def add_trainer(self, role: str, kind: type[S]) -> WorkerGroup[S]:
@@ -86,11 +86,11 @@ class Residency:
         self._make_way(list(self._trainers))
         with self._calls.uninterrupted():
             self.engines = Engines.SYNCING
-            if self._sleep:
+            if self.swaps:
                 self._offload(but_weights_of="actor")
                 self._calls.wait(self._rollout.call_now(Sleeper.wake_weights))
             yield
-            if self._sleep:
+            if self.swaps:
                 self._offload()
                 self._calls.wait(self._rollout.call_now(Sleeper.wake_cache))
             self.engines, self.version = Engines.SERVING, version
@@ -109,7 +109,7 @@ class Residency:
             return False
         for role in self._trainers.keys() - roles:
             self._trainers[role].end()
-        if self._sleep:
+        if self.swaps:
             with calls.uninterrupted():
                 calls.wait([c for role in roles for c in self._trainers[role].call_now(_onload)])
         return True
@@ -123,7 +123,7 @@ class Residency:
     def _make_way(self, rivals: list[str]) -> None:
         for role in rivals:
             self._trainers[role].drain()
-        if self._sleep and self.engines is Engines.SERVING:
+        if self.swaps and self.engines is Engines.SERVING:
             self._rollout.drain()
             with self._calls.uninterrupted():
                 self.sleep_engines()

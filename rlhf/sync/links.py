@@ -1,5 +1,6 @@
 """Connects the actor's ranks to the replicas' ranks, by the transport that the plan gives each."""
 
+import contextlib
 from collections import Counter
 from dataclasses import replace
 from typing import Any
@@ -10,9 +11,11 @@ from rlhf.config.schema import Config
 from rlhf.errors import RunError
 from rlhf.models import DTYPES, Shape
 from rlhf.planning.plan import Plan
+from rlhf.runtime import stores
 from rlhf.runtime.calls import Call
 from rlhf.runtime.groups import WorkerGroup
 from rlhf.runtime.host import WorkerInfo
+from rlhf.sync import update_group
 from rlhf.sync.buckets import Bucket, lay_out
 from rlhf.sync.direct import Relay
 from rlhf.sync.sender import Sender
@@ -31,6 +34,7 @@ class Links:
         self._config, self._plan, self.actor, self.rollout = config, plan, actor, rollout
         self._calls = actor.cluster.calls
         self._relays: list[Any] = []
+        self._rendezvous: stores.Address | None = None
         self.buckets = lay_out(shape.tensors, DTYPES[plan.dtype], config.sync.bucket_mib * 2**20)
         """From the model's config, not from what the actor holds."""
 
@@ -41,8 +45,7 @@ class Links:
 
     def _connect(self, buckets: list[Bucket]) -> None:
         actor, rollout, dtype = self.actor, self.rollout, self._plan.dtype
-        for relay in self._relays:
-            ray.kill(relay)
+        self._end_relays()
         rank_on = {info.bundles[0]: info.rank for info in actor.members}
         # Over IPC, each rank of a replica reads the buffer of the actor rank on its device.
         writers = [(info, [rank_on[b] for b in info.bundles]) for info in self._using("ipc")]
@@ -66,6 +69,18 @@ class Links:
             if members := self._using(backend):
                 self._form_update_group(members, backend, settings)
 
+    def cut(self) -> None:
+        """Free the ranks that wait for a lost peer. `connect` must come before the next sync."""
+        self._end_relays()
+        if address := self._rendezvous:
+            self._rendezvous = None
+            with contextlib.suppress(RuntimeError):  # The actor's first rank may be gone too.
+                update_group.cancel(address)
+
+    def _end_relays(self) -> None:
+        while self._relays:
+            ray.kill(self._relays.pop())
+
     def _attach(self, info: WorkerInfo, invitations: list[dict[str, Any]]) -> Call[None]:
         return self.rollout.send(Call(info, "attach"), SyncedReplica.attach, invitations)
 
@@ -79,6 +94,7 @@ class Links:
         actor, rollout, first = self.actor, self.rollout, self.actor.members[0]
         timeout = 2 * self._config.run.stall_s  # The driver's report of a stall comes first.
         ((address, ours),) = actor.wait([actor.on(first, Sender.open_update_group, timeout)])
+        self._rendezvous = address
         for info in members if backend == "nccl" else ():
             if theirs := [found for found in settings[info.rank] if found != ours]:
                 raise RunError(

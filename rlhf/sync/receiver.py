@@ -62,15 +62,18 @@ class Receiver:
         for parameter in self.model.parameters():
             parameter.zero_()
 
-    def receive(self, first_stamp: int, updates: int) -> float:
+    def receive(self, first_stamp: int, updates: int) -> float | str:
         """Take, check and load every bucket of weights that have had this many updates.
 
         After a fault it takes the rest unread, which leaves the trainer free to save.
-        Gives the most GPU memory that this rank has held, in GiB.
+        Gives the most GPU memory that this rank has held, in GiB; or the reason if its link broke.
         """
         reports, fault = [], None
         for stamp, bucket in enumerate(self._buckets, first_stamp):
-            buffer = self._take(stamp, bucket["size"])
+            try:
+                buffer = self._take(stamp, bucket["size"])
+            except ConnectionError as error:
+                return str(error)
             try:
                 if not fault:
                     reports.append(self._load(buffer.to(self.device), bucket, stamp, updates))

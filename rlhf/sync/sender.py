@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rlhf.errors import PeerDied
 from rlhf.models import DTYPES
 from rlhf.runtime import environment, stores
 from rlhf.runtime.host import WorkerInfo
@@ -74,8 +73,8 @@ class Sender:
                     self._deliver(self._slots, stamp, bucket["size"])
             except (OSError, RuntimeError, ray.exceptions.RayError) as error:
                 broken = error
-        if isinstance(broken, ray.exceptions.RayActorError):
-            raise PeerDied("a relay of sync.transport=ray")
+        if self._slots and broken:
+            self._slots.dismiss()
         return None if broken is None else f"{type(broken).__name__}: {broken}"
 
     def _pack(self, bucket: buckets.Bucket, stamp: int) -> None:

@@ -35,14 +35,18 @@ class SharedSlots:
 
     def invite(self, readers: int) -> list[dict[str, Any]]:
         """Drop the present readers, and give what each new one needs for its `SlotReader`."""
-        for reader in self._readers:
-            reader.close()
-        self._readers, self._invited = [], readers
+        self.dismiss()
+        self._invited = readers
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind("")  # The kernel picks a name, and no file is made.
         self._listener.listen(readers)
         address = {"socket": self._listener.getsockname().hex()}
         return [self._handle() | address for _ in range(readers)]
+
+    def dismiss(self) -> None:
+        """Readers that wait for a bucket get an error."""
+        while self._readers:
+            self._readers.pop().close()
 
     def admit(self) -> None:
         """Call it once the invited readers exist."""

@@ -88,17 +88,22 @@ class SyncedReplica(Sleeper):
             await self.engine.pause()
             self._paused = True
 
-    async def sync(self, version: int, first_stamp: int, updates: int) -> float:
-        """Take the actor's weights. Gives the most GPU memory, in GiB, that a rank has held."""
+    async def sync(self, version: int, first_stamp: int, updates: int) -> float | str:
+        """Take the actor's weights. Gives the most GPU memory, in GiB, that a rank has held.
+
+        If a link broke, it gives the reason, and holds requests back until the next sync.
+        """
         await self.begin_sync()
-        peaks = await self._on_ranks(Receiver.receive, first_stamp, updates)
+        results = await self._on_ranks(Receiver.receive, first_stamp, updates)
+        if broken := [result for result in results if isinstance(result, str)]:
+            return broken[0]
         if not await self.engine.empty_cache():
             raise RunError("its prefix cache still holds what the old weights computed")
         if self._paused:
             await self.engine.resume()
         self.version, self._paused = version, False
         self._open.set()
-        return max(peaks)
+        return max(map(float, results))
 
     async def sleep(self) -> None:
         self.version = None

@@ -1,16 +1,19 @@
 """Starts a sync and collects its proofs. The ranks move the buckets among themselves."""
 
-import time
 from typing import Protocol
 
 from rlhf.errors import RunError
+from rlhf.runtime.calls import Call
 from rlhf.runtime.residency import Engines, Residency
 from rlhf.sync.links import Links
 from rlhf.sync.sender import Sender
 from rlhf.sync.synced import SyncedReplica
 
-DEATH_NOTICE_S = 10
-"""How long an engine may take to notice that one of its processes is gone."""
+
+class SyncBroken(RunError):
+    """A replica or a link was lost in a sync. Every other rank has left it, and is idle."""
+
+    recoverable = True
 
 
 class Counts(Protocol):
@@ -60,12 +63,22 @@ class Syncer:
         actor, rollout, counts, first = self._actor, self._rollout, self._counts, self._next_stamp
         self._next_stamp += len(self._links.buckets)
         updates = counts.updates["actor"]
-        received = rollout.call_now(SyncedReplica.sync, counts.version, first, updates)
+        received: list[Call[float | str]] = [
+            Call(info, "sync", then=self._cut_if_broken) for info in rollout.members
+        ]
+        for call in received:
+            rollout.send(call, SyncedReplica.sync, counts.version, first, updates)
         sent = actor.call_now(Sender.send, first)
-        for info, broken in zip(actor.members, actor.wait(sent), strict=True):
-            if broken:
-                for _ in range(DEATH_NOTICE_S):  # A replica that has died explains it better.
-                    rollout.wait(rollout.call_now(SyncedReplica.check_alive))
-                    time.sleep(1)
-                raise RunError(f"{info} could not send its weights: {broken}")
-        self.engine_gib = max(rollout.wait(received))
+        if any(actor.wait(sent)):
+            self._links.cut()
+        peaks = rollout.wait(received)
+        if deaths := [call.lost for call in received if call.lost]:
+            raise SyncBroken(deaths[0].summary) from deaths[0]
+        calls: list[Call] = [*sent, *received]
+        if broken := next((call for call in calls if isinstance(call.value, str)), None):
+            raise SyncBroken(f"{broken.info} lost its link in a sync: {broken.value}")
+        self.engine_gib = max(map(float, peaks))
+
+    def _cut_if_broken(self, call: Call[float | str]) -> None:
+        if call.lost or isinstance(call.value, str):
+            self._links.cut()

@@ -29,15 +29,52 @@ def assert_nothing_is_reserved():
     assert all(group["state"] == "REMOVED" for group in ray.util.placement_group_table().values())
 
 
+TWO_REPLICAS = "rollout.replicas=2", "rollout.engine_args.batch_size=1", "sync.bucket_mib=0.1"
+
+
+def warnings_of(result):
+    return re.findall(r"(?m)^Warning: (.*) \(\d of run.max_restarts", result.output)
+
+
 @slow
 def test_dead_workers_are_replaced_and_the_run_is_the_same(train):
     settings = "run.steps=5", "run.save_every=2", "actor.ranks=2", "actor.backend=fsdp"
-    hurt, whole = train(*settings, f"{LOOPS}:deaths"), train(*settings, folder="whole")
-    assert "rollout replica 0 on node 127.0.0.1 died in generate. Replacing it" in hurt.output
-    assert "actor rank 1 on node 127.0.0.1 died" in hurt.output and "step-2" in hurt.output
+    hurt = train(*settings, *TWO_REPLICAS, f"{LOOPS}:deaths")
+    whole = train(*settings, TWO_REPLICAS[1], folder="whole")
+    together, in_sync, actor = warnings_of(hurt)
+    assert re.fullmatch(r"rollout replica . .* died in generate. Replacing 2 replicas", together)
+    assert re.fullmatch(r"rollout replica 0 .* died in .*. Replacing it", in_sync)
+    assert "actor rank 1 on node 127.0.0.1 died" in actor and "step-2" in hurt.output
     assert [row["step"] for row in hurt.steps] == [1, 2, 3, 4, 5]
     torch.testing.assert_close(hurt.weights, whole.weights, atol=0, rtol=0)
     assert_nothing_is_reserved()
+
+
+@slow
+def test_a_silent_nodes_replica_moves_to_a_spare_or_is_done_without(small, tmp_path):
+    head = {"num_cpus": 2, "_system_config": nodes.QUICK_NOTICE}
+    settings = "placement=split", "run.steps=4", "actor.backend=fsdp", f"{LOOPS}:silent_nodes"
+    with nodes.on_loopback(head, *[{"num_cpus": 1}] * 3) as address:
+        settings += f"cluster.address={address}", "cluster.env.GLOO_SOCKET_IFNAME=lo"
+        try:  # The reference fills the head, which the run cannot lose.
+            more = "algorithm.kl_coef=0.1", "reference.bundles=[1]", "rollout.bundles=[2,3]"
+            result = nodes.train(tmp_path, *small, *settings, *TWO_REPLICAS, *more)
+        finally:
+            for pid in "".join(path.read_text() for path in tmp_path.glob("frozen")).split():
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(int(pid), signal.SIGKILL)
+    moved, dropped = warnings_of(result)
+    assert re.fullmatch(r"Lost node .*: rollout replica 1 .* Replacing it on a spare node", moved)
+    assert re.fullmatch(r"Lost node .*: rollout replica 0 .* with 1 of 2 replicas", dropped)
+    assert [row["rollout/logprob_gap"] < 1e-4 for row in result.steps] == [True] * 4
+
+
+@pytest.mark.long
+def test_lost_samples_cost_no_finished_step_with_several_ranks(train):
+    result = train("run.steps=3", "actor.ranks=2", "actor.backend=fsdp", f"{LOOPS}:samples_lost")
+    (warning,) = warnings_of(result)
+    assert "some samples of this step are lost. Restarting" in warning
+    assert "checkpoints/step-2" in result.output and len(result.steps) == 3
 
 
 @slow
@@ -50,11 +87,12 @@ def test_a_dead_reward_model_is_named_and_restarted(train, tmp_path):
     assert "checkpoints/step-1" in result.output and len(result.steps) == 2
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_restarts_are_limited(train):
     result = train("run.steps=5", "run.max_restarts=1", f"{LOOPS}:deaths", expect=1)
     assert "Replacing it (1 of run.max_restarts=1)" in result.output
-    assert "error: actor rank 0 on node 127.0.0.1 died" in result.output
+    assert "error: rollout replica 0 on node 127.0.0.1 died" in result.output
+    assert "Stopped after step 3, saved" in result.output
     assert_nothing_is_reserved()
 
 
@@ -158,7 +196,9 @@ def test_memory_is_flat_over_500_steps(small, tmp_path):
 
 
 @slow
-def test_chaos():
+def test_a_lost_trainer_node_restarts_on_a_spare():
     script = harness.PLUGINS.parents[1] / "scripts/chaos"
-    output = subprocess.check_output([sys.executable, script, "--faults=3", "--runs=1"], text=True)
-    assert "3 faults; every run resumed to its end" in output
+    output = subprocess.check_output(
+        [sys.executable, script, "--only=freeze actor node"], text=True
+    )
+    assert "1 freeze actor node: restarted\n1 faults; every run resumed to its end" in output

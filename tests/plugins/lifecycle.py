@@ -3,9 +3,11 @@
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import psutil
+import ray
 
 from rlhf.errors import Stopped
 
@@ -35,12 +37,24 @@ def loop(run, before_step=None, in_step=None):
         run.sync()
 
 
+def in_next_sync(run, member, action):
+    """Have a replica do `action` as its first bucket arrives."""
+
+    async def arm(replica):
+        replica.engine._receiver.load = lambda tensors: action()
+
+    run.replicas.wait([run.replicas.on(member, arm)])
+
+
 def deaths(run):
-    """A replica dies before step 2, and the last actor rank in step 4."""
+    """All replicas die before step 2, one in step 3's sync, and the last actor rank in step 4."""
 
     def before_step(step):
-        if step == 2 and once(run, "replica"):
-            os.kill(run.replicas.wait(run.replicas.call(replica_pid))[-1], signal.SIGKILL)
+        if step == 2 and once(run, "replicas"):
+            for process in run.replicas.wait(run.replicas.call(replica_pid)):
+                os.kill(process, signal.SIGKILL)
+        if step == 3 and once(run, "sync"):
+            in_next_sync(run, run.replicas.members[0], lambda: os._exit(1))
 
     def in_step(step):
         if step == 4 and once(run, "actor"):
@@ -50,10 +64,65 @@ def deaths(run):
     loop(run, before_step, in_step)
 
 
+def silent_nodes(run):
+    """A replica's node freezes before step 2, and another's in step 3's sync."""
+    record = Path(run.config.run.dir, "frozen")
+
+    def freeze_node():
+        raylet = next(p for p in psutil.Process().parents() if p.name() == "raylet")
+        pids = {raylet.pid, *(child.pid for child in raylet.children(recursive=True))}
+        with record.open("a") as file:
+            print(*pids, file=file)
+        for process in [*pids - {os.getpid()}, os.getpid()]:
+            os.kill(process, signal.SIGSTOP)
+
+    async def freeze(replica):
+        freeze_node()
+
+    def before_step(step):
+        if step == 2:  # Unwatched, so that the loss shows in a request.
+            run.replicas.handles[1].call.remote(freeze)
+        if step == 3:
+            in_next_sync(run, run.replicas.members[0], freeze_node)
+
+    loop(run, before_step)
+
+
+def samples_lost(run):
+    """In step 3, the part of one rank's sample is gone."""
+
+    @ray.remote(num_cpus=0, max_retries=0)
+    def lost():
+        os._exit(1)
+
+    for step in run.steps():
+        for batch in run.rollout.batches(step):
+            if step == 3 and once(run, "lost"):
+                batch[-1].parts += (lost.remote(),)
+            run.learn(run.advantages(run.annotate(batch)))
+        run.update()
+        run.sync()
+
+
+def busy_actor(run):
+    """After each batch it waits on the actor alone, until the step needs no more groups."""
+
+    def nap(worker):
+        time.sleep(0.05)
+
+    def in_step(step):
+        drawn, deadline = run.rollout.position.drawn, time.monotonic() + 60
+        while run.rollout._running:
+            assert time.monotonic() < deadline, "generation waits for the actor"
+            run.actor.wait(run.actor.call(nap))
+        if run.rollout.position.drawn > drawn:
+            run.log({"refilled_meanwhile": 1})
+
+    loop(run, in_step=in_step)
+
+
 def stall(run):
     def freeze(worker):
-        import time
-
         time.sleep(3600)
 
     run.actor.cluster.calls.stall_s = 2
@@ -170,8 +239,6 @@ def generation_fails_in_the_update(run):
     """Step 4's rewards are computed, and fail, while step 3's mini-batches run."""
 
     def slow_down(worker):
-        import time
-
         step = worker.step
         worker.step = lambda *args: time.sleep(2) or step(*args)
 
@@ -264,7 +331,6 @@ def disk_fills(run):
 
 
 def measure_memory(run):
-    import ray
     from ray._private.internal_api import get_memory_info_reply, get_state_from_address
 
     pids = {

@@ -33,7 +33,10 @@ def test_async_dapo_loses_and_mixes_up_nothing(train, monkeypatch):
         "run.steps=6",
         f"reward.function={PLUGINS}/rewards.py:by_row",
         f"{EPISODES}:slow_first_row",
+        f"run.loop={PLUGINS}/lifecycle.py:busy_actor",
+        "actor.micro_batch_tokens=40",
     )
+    assert any(row.get("refilled_meanwhile") for row in result.steps)
     samples = [sample for step in range(1, 7) for sample in result.samples(step)]
     assert all(math.floor(s["reward"]) == row_of(s) and row_of(s) % 2 for s in samples)
     groups = Counter(sample["group"] for sample in samples)
