@@ -1,11 +1,11 @@
-"""What a step costs the driver, at 1,600 and 16,000 samples of 8,000 tokens. CPUs are enough.
+"""What a step and a sync cost the driver, on many ranks and replicas. CPUs are enough.
 
-Usage: python benchmarks/driver.py MODEL [key=value ...]
-
-The driver, Ray, the payloads and the sync are real. The workers hold a tiny MODEL, but make up
-their samples and compute nothing.
+The driver, the plan, the reservation and Ray are real; the workers compute nothing. Every GPU is in
+every role, and has one group of 16 samples of 8,000 tokens a step.
 """
 
+import argparse
+import functools
 import json
 import os
 import resource
@@ -18,94 +18,84 @@ from pathlib import Path
 
 from rlhf.runtime import connect
 
+os.environ["RAY_prestart_worker_first_driver"] = "0"  # noqa: SIM112 (Or one starts for each CPU.)
 connect.prepare(None)
 
-import numpy as np  # noqa: E402
+import ray  # noqa: E402
+from idle_worker import IdleWorker  # noqa: E402
 
-from rlhf.launch import start  # noqa: E402
-from rlhf.payloads import fetch  # noqa: E402
-from rlhf.rollout import replica  # noqa: E402
-from rlhf.samples import Sample  # noqa: E402
+from rlhf.runtime.calls import Call  # noqa: E402
+from rlhf.runtime.groups import WorkerGroup  # noqa: E402
 from rlhf.train import main  # noqa: E402
-from rlhf.training import roles  # noqa: E402
 
-GROUP, PROMPT, REPLY, STEPS = 16, 1000, 7000, 4
-
-
-class Replica(replica.Replica):
-    async def _group(self, request):
-        headers = [
-            Sample(request.group, i, PROMPT, REPLY, REPLY, i % 2, "stop", self.version)
-            for i in range(request.samples)
-        ]
-        return headers, {sample.id: self._payload() for sample in headers}
-
-    def _payload(self):
-        return {
-            "ids": np.ones(PROMPT + REPLY, np.int32),
-            "mask": np.arange(PROMPT + REPLY) >= PROMPT,
-            "rollout_logprobs": np.zeros(REPLY, np.float32),
-            "prompt": "word" * PROMPT,
-            "completion": "word" * REPLY,
-        }
-
-
-class Reference(roles.Reference):
-    def annotate(self, share, field):
-        samples = [sample for micro_batch in share for sample in micro_batch]
-        fetch(samples)
-        return None, {sample.id: {field: np.zeros(sample.live, np.float32)} for sample in samples}
-
-
-class Actor(roles.Actor):
-    def learn(self, share, kl_coef, backward):
-        for micro_batch in share:
-            fetch(micro_batch)
-
-    def step(self, lr, denominator):
-        self.updates += 1
-        return {"grad_norm": 0.0}
+STEPS = 4
 
 
 def measured(run):
     """The standard loop. A step's row has the CPU time of the whole step before it."""
     last = time.process_time()
     for step in run.steps():
-        now = time.process_time()
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-        run.log({"driver/cpu": now - last, "driver/gib": peak})
+        now, peak = time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        run.log({"driver/step": now - last, "driver/gib": peak / 2**20})
         last = now
         for batch in run.rollout.batches(step):
             run.learn(run.advantages(run.annotate(batch)))
         run.update()
+        before = time.process_time()
         run.sync()
+        run.log({"driver/sync": time.process_time() - before})
 
 
-def train(samples, folder, model, *overrides):
-    here = Path(__file__).resolve().parent
+def use_idle_workers(processes):
+    """Each role gets at most so many processes, which share its ranks."""
+
+    @functools.cache
+    def process(role, number):
+        worker = ray.remote(num_cpus=0, enable_task_events=False)(IdleWorker)
+        return worker.remote(number, processes)
+
+    WorkerGroup._spawn = lambda _, info: process(info.role, info.rank % processes)
+    WorkerGroup.create = lambda _, info, *args: Call(info, "start-up", done=True)
+
+
+def train(folder, model, gpus, processes, *overrides):
     model = Path(model).resolve()
-    os.chdir(here)  # Workers import this file from the driver's folder.
-    start.WORKERS.update(
-        actor="driver:Actor", reference="driver:Reference", rollout="driver:Replica"
-    )
+    os.chdir(Path(__file__).resolve().parent)  # Workers import from the driver's folder.
+    ray.init = functools.partial(_init, ray.init, int(gpus))
+    use_idle_workers(int(processes))
     keys = {"model.path": model, "run.dir": folder, "run.steps": STEPS, "run.keep_checkpoints": 0}
-    keys |= {"run.loop": "driver:measured", "data.val": "null", "algorithm.kl_coef": 0.001}
-    keys |= {"data.prompts_per_step": int(samples) // GROUP, "rollout.samples_per_prompt": GROUP}
-    keys |= {"placement": "split", "actor.ranks": 2, "actor.micro_batch_tokens": 16384}
+    keys |= {"run.loop": "driver:measured", "data.val": "null", "sync.transport": "ipc"}
+    keys |= {"data.prompts_per_step": gpus, "rollout.samples_per_prompt": 16}
+    keys |= {"actor.ranks": gpus, "rollout.replicas": gpus, "actor.micro_batch_tokens": 16384}
     return main([*(f"{key}={value}" for key, value in keys.items()), *overrides])
 
 
-def cost(samples, *arguments):
+def _init(init, cpus, *args, **options):
+    return init(*args, **options | {"num_cpus": cpus})
+
+
+def cost(*arguments):
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, __file__, "--train", str(samples), folder, *arguments]
+        command = [sys.executable, __file__, "--train", folder, *map(str, arguments)]
         subprocess.run(command, stdout=sys.stderr, check=True)
         rows = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
-    return statistics.median(row["driver/cpu"] for row in rows[1:]), rows[-1]["driver/gib"]
+    step, sync = (statistics.median(r[f"driver/{n}"] for r in rows[1:]) for n in ("step", "sync"))
+    gib = rows[-1]["driver/gib"]
+    return f"{step:.2f} s of CPU a step, {sync:.3f} of it in the sync; {gib:.2f} GiB"
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "--train":
+    if sys.argv[1:2] == ["--train"]:
         sys.exit(train(*sys.argv[2:]))
-    for samples in (1600, 16000):
-        seconds, gib = cost(samples, *sys.argv[1:])
-        print(f"{samples} samples: {seconds:.2f} s of driver CPU a step, {gib:.2f} GiB", flush=True)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="any small model; only its config and tokenizer are read")
+    parser.add_argument("overrides", nargs="*", help="for rlhf.train")
+    parser.add_argument("--gpus", type=int, nargs="+", default=[32, 1024])
+    parser.add_argument("--processes", type=int, default=32, help="for each role; 0.1 GiB each")
+    parser.add_argument("--algorithms", nargs="+", default=["grpo", "ppo"])
+    given = parser.parse_intermixed_args()
+    for algorithm in given.algorithms:
+        for gpus in given.gpus:
+            settings = f"algorithm={algorithm}", "algorithm.kl_coef=0.001", *given.overrides
+            found = cost(given.model, gpus, given.processes, *settings)
+            print(f"{algorithm} on {gpus} GPUs: {found}", flush=True)

@@ -65,6 +65,28 @@ class Prompt:
     """The rendered prompt. The rollout worker fills it in before an episode starts."""
 
 
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float
+    """0 is greedy."""
+    top_p: float
+    top_k: int
+
+
+@dataclass(frozen=True)
+class GroupRequest:
+    """What the driver asks of a replica: one group."""
+
+    group: int
+    prompt: Prompt
+    samples: int
+    sampling: Sampling
+    stream: tuple[int, ...]
+    """With the sample's index and turn, this seeds its sampling, whichever replica runs it."""
+    min_version: int
+    """The oldest weights that may sample it."""
+
+
 @dataclass
 class Reply:
     """What an engine returns for one request."""

@@ -21,7 +21,6 @@ from rlhf.runtime.residency import Residency
 from rlhf.sync.syncer import Syncer
 from rlhf.training.learner import Learner
 from rlhf.training.roles import Trained
-from rlhf.training.worker import Worker
 
 
 @dataclass
@@ -162,14 +161,9 @@ class Steps:
         return self._parts.val is not None and (regular or step in (0, settings.steps))
 
     def _memory(self) -> dict[str, float]:
-        learner = self._parts.learner
-        if not self._parts.syncer.engine_gib:  # There is no GPU.
-            return {}
-        groups = [own.group for own in (learner.actor, learner.critic, learner.reference) if own]
-        with self._calls.uninterrupted():
-            peaks = {group.role: group.call_now(Worker.peak_gib) for group in groups}
-            found = {f"memory/{role}_gib": max(self._calls.wait(c)) for role, c in peaks.items()}
-        return found | {"memory/rollout_gib": self._parts.syncer.engine_gib}
+        """Nothing on CPUs."""
+        peaks = self._parts.learner.peaks_gib() | {"rollout": self._parts.syncer.engine_gib}
+        return {f"memory/{role}_gib": peak for role, peak in peaks.items() if peak}
 
     def _check_gap(self) -> None:
         """Stale samples and cut-off distributions differ from the trainer's for good reasons."""

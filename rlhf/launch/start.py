@@ -121,7 +121,7 @@ def _load(
         ranks = group.wait(started[group.role])
         if reason := ranks[0].why_padded:
             context.reporter.say(f"The {group.role} pads its samples, which is slower: {reason}")
-        return BatchDispatcher(group, ranks, plan.memory.micro_batch_tokens)
+        return BatchDispatcher(group, ranks, plan)
 
     learner = Learner(
         context.config,

@@ -9,10 +9,8 @@ from typing import Any
 from rlhf.config.schema import Config
 from rlhf.data import Prompts
 from rlhf.rollout import summary
-from rlhf.rollout.engines import Sampling
 from rlhf.rollout.pool import Job, Pool
-from rlhf.rollout.replica import GroupRequest
-from rlhf.samples import Batch
+from rlhf.samples import Batch, GroupRequest, Sampling
 
 IN_FLIGHT = 1024
 """Rows for each replica."""

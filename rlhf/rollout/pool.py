@@ -5,12 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from rlhf.rollout.replica import GroupRequest, Replica
+from rlhf.rollout.replica import Replica
 from rlhf.runtime.calls import Call
 from rlhf.runtime.failures import WorkerError
 from rlhf.runtime.groups import WorkerGroup
 from rlhf.runtime.residency import Engines, Residency
-from rlhf.samples import Batch
+from rlhf.samples import Batch, GroupRequest
 from rlhf.sync.syncer import SyncBroken
 
 

@@ -11,10 +11,8 @@ import numpy as np
 from rlhf import data
 from rlhf.algorithms.advantages import overlong_penalty
 from rlhf.config.schema import Config
-from rlhf.rollout.engines import Sampling
 from rlhf.rollout.pool import Job, Pool
-from rlhf.rollout.replica import GroupRequest
-from rlhf.samples import Batch, Prompt
+from rlhf.samples import Batch, GroupRequest, Prompt, Sampling
 from rlhf.sync.syncer import Counts
 
 MAX_BATCHES = 64

@@ -1,7 +1,6 @@
 """One rollout replica: runs a group's episodes on its engine, and scores them."""
 
 import asyncio
-from dataclasses import dataclass
 from typing import Any
 
 from rlhf.config.schema import Config, RolloutConfig
@@ -12,26 +11,13 @@ from rlhf.planning.plan import Plan
 from rlhf.plugins import load_function
 from rlhf.rewards import Score
 from rlhf.rollout import episodes
-from rlhf.rollout.engines import Engine, EngineSetup, Sampling, start_engine
+from rlhf.rollout.engines import Engine, EngineSetup, start_engine
 from rlhf.rollout.scoring import Scorer
 from rlhf.rollout.texts import Decoder
 from rlhf.rollout.tools import ToolEpisode
 from rlhf.runtime.host import WorkerInfo, stores_part
-from rlhf.samples import Batch, Part, Prompt, Reply, Sample, Trajectory
+from rlhf.samples import Batch, GroupRequest, Part, Reply, Sample, Trajectory
 from rlhf.sync.synced import SyncedReplica
-
-
-@dataclass(frozen=True)
-class GroupRequest:
-    """A request for one group."""
-
-    group: int
-    prompt: Prompt
-    samples: int
-    sampling: Sampling
-    stream: tuple[int, ...]
-    """With the sample's index and turn, this seeds its sampling, whichever replica runs it."""
-    min_version: int
 
 
 def choose_episode(config: RolloutConfig) -> tuple[episodes.Episode, list[dict[str, Any]] | None]:

@@ -3,6 +3,8 @@
 import itertools
 from typing import Generic, TypeVar
 
+from rlhf.planning.plan import Plan
+from rlhf.runtime.calls import Call
 from rlhf.runtime.groups import WorkerGroup
 from rlhf.samples import Batch, by_group, sequences_of
 from rlhf.training import packing
@@ -14,17 +16,23 @@ W_co = TypeVar("W_co", bound=Worker, covariant=True)
 
 
 class BatchDispatcher(Generic[W_co]):
-    def __init__(self, group: WorkerGroup[W_co], ranks: list[Coordinates], budget: int) -> None:
-        """`ranks` is what they reported. `budget` is the tokens in one micro-batch."""
-        self.group, self._ranks = group, ranks
+    def __init__(self, group: WorkerGroup[W_co], ranks: list[Coordinates], plan: Plan) -> None:
+        """`ranks` is what they reported."""
+        self.group, self._ranks, self._streams = group, ranks, plan.overlap
+        self._annotating: list[Call[float]] = []
         self._reporters = {own.data_rank: rank for rank, own in enumerate(ranks) if own.reports}
-        self._layout = len(self._reporters), budget, not ranks[0].why_padded
+        self._layout = len(self._reporters), plan.memory.micro_batch_tokens, not ranks[0].why_padded
         self._waiting: dict[bool, packing.Sequences] = {True: [], False: []}
 
     @property
     def round_tokens(self) -> int:
         """What gives every rank one full micro-batch."""
         return self._layout[0] * self._layout[1]
+
+    @property
+    def peak_gib(self) -> float:
+        """The most GPU memory that a rank had held when its last `annotate` ended."""
+        return max((call.value for call in self._annotating if call.done), default=0.0)
 
     def annotate(self, batch: Batch, field: Annotation, adapters: bool = True) -> None:
         """Start a pass whose results become a part of each sample."""
@@ -33,6 +41,7 @@ class BatchDispatcher(Generic[W_co]):
             return
         shares = packing.all_rounds([sequence for sequence, _ in pairs], *self._layout)
         calls = self.group.scatter(Worker.annotate, self._by_rank(shares), field, adapters)
+        self._annotating = calls
         owners = {id(sequence): sample for sequence, sample in pairs}
         for data_rank, share in enumerate(shares):
             part = calls[self._reporters[data_rank]].part
@@ -56,8 +65,11 @@ class BatchDispatcher(Generic[W_co]):
     def learn(
         self: "BatchDispatcher[Trained]", batch: Batch, kl_coef: float, backward: bool
     ) -> None:
-        """Send the rounds that are full, and keep the rest."""
-        waiting = self._waiting[backward] + [s for s in sequences_of(batch) if s.size.live]
+        """Keep the samples for `flush`. While generation goes on, send the rounds that are full."""
+        waiting = self._waiting[backward]
+        waiting += [sequence for sequence in sequences_of(batch) if sequence.size.live]
+        if not self._streams:
+            return
         shares, self._waiting[backward] = packing.full_rounds(waiting, *self._layout)
         if shares[0]:
             self.group.scatter(Trained.learn, self._by_rank(shares), kl_coef, backward)

@@ -43,6 +43,7 @@ class Learner:
         """Prompt and reply tokens given to `learn`."""
         self._progress, self._calls = progress, actor.group.cluster.calls
         self._given: Batch = []
+        self._peaks: dict[str, float] = {}
         self._skipped = dict.fromkeys(self.updates, 0)
 
     def state_dict(self) -> dict[str, Any]:
@@ -57,6 +58,10 @@ class Learner:
     def has_samples(self) -> bool:
         """Whether any wait for an update."""
         return bool(self._given)
+
+    def peaks_gib(self) -> dict[str, float]:
+        """The most GPU memory that torch has held in a rank of each role."""
+        return self._peaks | ({"reference": self.reference.peak_gib} if self.reference else {})
 
     def annotate(self, batch: Batch) -> None:
         if self.reference:
@@ -147,6 +152,7 @@ class Learner:
         metrics = {}
         for role, lr in rates.items():
             ranks = self.trained[role].group.wait(calls[role])
+            self._peaks[role] = max(sums.pop("peak_gib") for sums in ranks)
             for name in ranks[0]:
                 divisor = denominator if name == "loss" else sum(live)
                 metrics[f"{role}/{name}"] = sum(sums[name] for sums in ranks) / divisor

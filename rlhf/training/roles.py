@@ -84,7 +84,7 @@ class Trained(Worker, Saveable):
         return self.objective(outputs, data, kl_coef)
 
     def step(self, lr: float, denominator: int) -> dict[str, float]:
-        """Update the weights. Gives this rank's sums, and `grad_norm`."""
+        """Update the weights. Gives this rank's sums, `grad_norm` and `peak_gib`."""
         if not self._has_gradient:  # Adam's momentum moves the weights all the same.
             self._learn([MicroBatch([], [])], 0.0, True)
         norm = self.backend.step(lr, denominator)
@@ -93,7 +93,7 @@ class Trained(Worker, Saveable):
         sums = {name: float(value) * reports for name, value in self._sums.items()}
         self._sums.clear()
         self._has_gradient = False
-        return sums | {"grad_norm": norm}
+        return sums | {"grad_norm": norm, "peak_gib": self.peak_gib()}
 
     def save(self, folder: str) -> None:
         self._saving = self.backend.save(folder)

@@ -63,13 +63,13 @@ class Worker(Swappable):
         return self.backend.coordinates
 
     @stores_part
-    def annotate(self, share: Share, field: Annotation, adapters: bool) -> tuple[None, Part]:
-        """Compute log-probs, or the critic's values, as a new part of the payloads."""
+    def annotate(self, share: Share, field: Annotation, adapters: bool) -> tuple[float, Part]:
+        """Compute log-probs, or the critic's values, as a new part. Gives `peak_gib`."""
         outputs = self.backend.forward(self.micro_batches(share), adapters)
         if not self.backend.coordinates.reports:
-            return None, {}
+            return self.peak_gib(), {}
         flat = torch.cat([first for first, *_ in outputs]).cpu().numpy()
-        return None, split_part(list(itertools.chain(*share)), {field: flat})
+        return self.peak_gib(), split_part(list(itertools.chain(*share)), {field: flat})
 
     def micro_batches(self, share: Share) -> list[MicroBatch]:
         payloads = iter(self.fetch_together(list(itertools.chain(*share))))

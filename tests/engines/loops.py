@@ -9,9 +9,9 @@ from pathlib import Path
 import psutil
 import ray
 
-from rlhf.rollout.engines import Sampling
-from rlhf.rollout.replica import GroupRequest, Replica
+from rlhf.rollout.replica import Replica
 from rlhf.rollout.stop_strings import StopStrings
+from rlhf.samples import GroupRequest, Sampling
 from rlhf.training.roles import Actor
 
 ENGINE_PROCESSES = ("VLLM::EngineCor", "sglang::schedul")

@@ -13,8 +13,9 @@ import torch
 from rlhf.config.schema import Config
 from rlhf.errors import RunError
 from rlhf.models import Source
-from rlhf.rollout.engines import EngineSetup, Sampling
+from rlhf.rollout.engines import EngineSetup
 from rlhf.rollout.engines.transformers import Engine, sample
+from rlhf.samples import Sampling
 
 PROMPTS = [[5], [5, 6, 7, 8, 9, 0, 11], [5, 6, 7, 8, 9, 0, 11], [200, 100, 50]]
 

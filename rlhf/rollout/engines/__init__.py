@@ -9,19 +9,11 @@ from rlhf.models import Source
 from rlhf.planning import footprint
 from rlhf.planning.plan import Plan
 from rlhf.rollout.stop_strings import StopStrings
-from rlhf.samples import Reply
+from rlhf.samples import Reply, Sampling
 from rlhf.sync.synced import SyncableEngine
 
 STREAM_TOKENS = 16
 """With stop strings, a reply leaves an engine's process this many tokens at a time."""
-
-
-@dataclass(frozen=True)
-class Sampling:
-    temperature: float
-    """0 is greedy."""
-    top_p: float
-    top_k: int
 
 
 @dataclass(frozen=True)

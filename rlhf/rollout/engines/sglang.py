@@ -16,10 +16,10 @@ from sglang.srt.managers import io_struct as messages
 from rlhf.errors import EngineDied, RunError
 from rlhf.models import DTYPES
 from rlhf.planning.footprint import PREFILL_TOKENS, cache_per_token
-from rlhf.rollout.engines import STREAM_TOKENS, EngineSetup, Sampling, sglang_environment
+from rlhf.rollout.engines import STREAM_TOKENS, EngineSetup, sglang_environment
 from rlhf.rollout.engines.sglang_ranks import LOADER, Mailbox
 from rlhf.rollout.stop_strings import StopStrings
-from rlhf.samples import Reply
+from rlhf.samples import Reply, Sampling
 
 T = TypeVar("T")
 POLL_S = 0.5

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from rlhf.errors import RunError
-from rlhf.rollout.engines import EngineSetup, Sampling
-from rlhf.samples import Reply
+from rlhf.rollout.engines import EngineSetup
+from rlhf.samples import Reply, Sampling
 from rlhf.sync.receiver import Receiver
 
 GATHER_S = 0.02

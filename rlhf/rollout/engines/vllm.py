@@ -11,8 +11,8 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from rlhf.planning.footprint import PREFILL_TOKENS
 from rlhf.planning.nodes import GIB
-from rlhf.rollout.engines import STREAM_TOKENS, EngineSetup, Sampling
-from rlhf.samples import Reply
+from rlhf.rollout.engines import STREAM_TOKENS, EngineSetup
+from rlhf.samples import Reply, Sampling
 from rlhf.sync.receiver import Receiver
 
 

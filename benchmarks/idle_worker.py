@@ -1,0 +1,65 @@
+"""A worker of any role that computes nothing and imports no torch, for driver.py.
+
+One process can answer for many ranks. It reads and stores real Ray objects, since the driver owns
+those and pays for them.
+"""
+
+import itertools
+from types import SimpleNamespace
+
+import numpy as np
+import ray
+
+from rlhf.payloads import fetch
+from rlhf.samples import Sample, Size, sequences_of
+
+SIZE = Size(prompt_length=1000, length=7000, live=7000, prompt_hash=0)
+BULK = np.zeros(2**15, np.float32)
+"""Large enough that a part stays in the object store, as a real one does."""
+
+
+class IdleWorker:
+    def __init__(self, first_rank, stride):
+        self._ranks = itertools.count(first_rank, stride)
+
+    def call(self, method, *args):
+        return getattr(self, method, lambda *_: None)(*args)
+
+    @ray.method(num_returns=2)
+    def call_storing(self, method, *args):
+        return getattr(self, method)(*args)
+
+    def start(self, address):
+        return SimpleNamespace(data_rank=next(self._ranks), reports=True, why_padded=None)
+
+    def expect(self, buckets, dtype, readers=0):
+        return [{}] * readers
+
+    def open_update_group(self, timeout_s):
+        return None, {}
+
+    def sync(self, *_):
+        return 0.0
+
+    def generate(self, *requests):
+        samples = [
+            Sample(r.group, i, *SIZE[:3], i % 2, "stop", r.min_version, sizes=(SIZE,))
+            for r in requests
+            for i in range(r.samples)
+        ]
+        texts = {"prompt": "word" * SIZE.prompt_length, "completion": "word" * SIZE.length}
+        return samples, {s.id: texts | {"rollout_logprobs": BULK} for s in sequences_of(samples)}
+
+    def learn(self, share, *_):
+        fetch(list(itertools.chain(*share)))
+
+    def annotate(self, share, field, adapters):
+        self.learn(share)
+        return 0.0, {sequence.id: {field: BULK} for sequence in itertools.chain(*share)}
+
+    def advantages(self, samples, kl_coef):
+        return [1.0] * len(samples), self.annotate([sequences_of(samples)], "advantages", True)[1]
+
+    def step(self, lr, denominator):
+        names = "loss", "entropy", "clip_fraction", "approx_kl", "logprob_gap", "kl", "grad_norm"
+        return dict.fromkeys((*names, "peak_gib"), 0.0)
