@@ -160,7 +160,7 @@ class Reader:
                 with open(self._path, "rb", buffering=0) as file:  # A buffer would read ahead.
                     data = os.pread(file.fileno(), end - start, start)
             else:
-                data = self._filesystem.cat_file(self._path, start, end)
+                data = self._filesystem.cat_file(self._path, start=start, end=end)
         except FileNotFoundError:
             raise Damaged(f"{self._name} is missing") from None
         if len(data) != end - start:

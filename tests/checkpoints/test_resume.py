@@ -250,6 +250,21 @@ def test_a_resume_on_another_layout_makes_the_same_update(train, unbroken, tmp_p
             assert plain.relative_error(found[key], expected[key]) < 1e-5
 
 
+@long
+def test_adapters_and_a_critic_resume_on_another_layout(train):
+    settings = "algorithm=ppo", "model.lora_rank=3", "run.save_every=1"
+    expected = train(*settings, folder="unbroken").folder
+    folder = shutil.copytree(expected, expected.with_name("run"))
+    (folder / "checkpoints/step-2/state.json").unlink()
+    train(*settings, "actor.zero_stage=3", "actor.ranks=2", "actor.offload=true")
+    for role in ("actor", "critic"):
+        found, wanted = (stored.state(f / "checkpoints/step-2", role) for f in (folder, expected))
+        assert all(plain.relative_error(found[key], wanted[key]) < 1e-4 for key in wanted)
+    assert export.main([f"{folder}/checkpoints/step-2", f"{folder}/out"]) == 0
+    exported = (load_file(folder / name / "model.safetensors") for name in ("out", "model"))
+    torch.testing.assert_close(*exported)
+
+
 @pytest.mark.slow
 def test_an_async_resume_trains_each_prompt_once(train):
     settings = "run.steps=6", "rollout.max_staleness=2", STOP
