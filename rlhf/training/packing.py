@@ -3,8 +3,12 @@
 Sequences keep their order, so that neighbours from one group share the pass over their prompt.
 """
 
+import itertools
+
 from rlhf.samples import Sequence
 
+EVENNESS = 32
+"""The largest micro-batch is within one part in so many of the least possible."""
 Sequences = list[Sequence]
 Share = tuple[Sequences, ...]
 """One rank's micro-batches, as it gets them."""
@@ -20,11 +24,12 @@ def cut(sequences: Sequences, budget: int, packed: bool) -> list[Sequences]:
     micro_batches: list[Sequences] = []
     current: Sequences = []
     tokens = longest = 0
+    last_prompt = None
     for sequence in sequences:
-        whole = sequence.size.prompt_length + sequence.size.length
+        prompt_length, length, _, prompt_hash = sequence.size
+        whole, prompt = prompt_length + length, (sequence.id[0], prompt_hash)
         if packed:
-            shares = current and _prompt(current[-1]) == _prompt(sequence)
-            tokens += sequence.size.length if shares else whole
+            tokens += length if prompt == last_prompt else whole
         else:
             longest = max(longest, whole)
             tokens = longest * (len(current) + 1)
@@ -32,6 +37,7 @@ def cut(sequences: Sequences, budget: int, packed: bool) -> list[Sequences]:
             micro_batches.append(current := [])
             tokens = longest = whole
         current.append(sequence)
+        last_prompt = prompt
     return micro_batches
 
 
@@ -46,25 +52,22 @@ def full_rounds(
 
 
 def all_rounds(sequences: Sequences, ranks: int, budget: int, packed: bool) -> Shares:
-    """Every sequence, with the last round spread as evenly over the ranks as order allows."""
-    shares, rest = full_rounds(sequences, ranks, budget, packed)
-    if not rest:
-        return shares
-    low, high = 1, budget
-    while low < high:
+    """Every sequence, in the fewest rounds, and in micro-batches about as even as order allows."""
+    micro_batches = cut(sequences, budget, packed)
+    places = -(-len(micro_batches) // ranks) * ranks
+    low, high = 0, budget
+    while high - low > max(high // EVENNESS, 1):
         middle = (low + high) // 2
-        if len(cut(rest, middle, packed)) <= ranks:
-            high = middle
+        if len(smaller := cut(sequences, middle, packed)) <= places:
+            micro_batches, high = smaller, middle
         else:
-            low = middle + 1
-    last = cut(rest, high, packed)
-    last += [[] for _ in range(ranks - len(last))]
-    return [[*share, micro_batch] for share, micro_batch in zip(shares, last, strict=True)]
-
-
-def _prompt(sequence: Sequence) -> tuple[int, int]:
-    return sequence.id[0], sequence.size.prompt_hash
+            low = middle
+    return _deal(micro_batches, ranks)
 
 
 def _deal(micro_batches: list[Sequences], ranks: int) -> Shares:
-    return [micro_batches[rank::ranks] for rank in range(ranks)]
+    """Neighbours go to one rank, which then reads few of the stored parts."""
+    count, rounds = len(micro_batches), -(-len(micro_batches) // ranks)
+    ends = [-(-count * rank // ranks) for rank in range(ranks + 1)]
+    shares = [micro_batches[start:end] for start, end in itertools.pairwise(ends)]
+    return [share + [[] for _ in range(rounds - len(share))] for share in shares]

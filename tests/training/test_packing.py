@@ -29,18 +29,29 @@ def tokens(micro_batch, shared):
 
 @given(groups, st.integers(1, 5), st.integers(1, 200), st.booleans(), st.integers(1, 9))
 def test_streamed_rounds_hold_each_sample_once_within_the_budget(groups, ranks, budget, shared, at):
-    samples, waiting, rounds = samples_of(groups), [], []
+    samples, waiting, calls = samples_of(groups), [], []
     for start in range(0, len(samples), at):
         shares, waiting = packing.full_rounds(
             waiting + samples[start : start + at], ranks, budget, shared
         )
         assert all(micro_batch for share in shares for micro_batch in share)
-        rounds += zip(*shares, strict=True)
-    rounds += zip(*packing.all_rounds(waiting, ranks, budget, shared), strict=True)
-    micro_batches = [micro_batch for one in rounds for micro_batch in one]
+        calls.append(shares)
+    calls.append(packing.all_rounds(waiting, ranks, budget, shared))
+    micro_batches = [batch for shares in calls for share in shares for batch in share]
     assert [sample for micro_batch in micro_batches for sample in micro_batch] == samples
+    rounds = [one for shares in calls for one in zip(*shares, strict=True)]
     assert all(len(one) == ranks and any(one) for one in rounds)
     assert all(len(batch) == 1 or tokens(batch, shared) <= budget for batch in micro_batches)
+
+
+@given(groups, st.integers(1, 5), st.integers(1, 200), st.booleans())
+def test_evening_out_adds_no_round(groups, ranks, budget, shared):
+    samples = samples_of(groups)
+    shares = packing.all_rounds(samples, ranks, budget, shared)
+    assert [sample for share in shares for batch in share for sample in batch] == samples
+    assert {len(share) for share in shares} == {
+        -(-len(packing.cut(samples, budget, shared)) // ranks)
+    }
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
