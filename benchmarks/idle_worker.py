@@ -22,12 +22,13 @@ class IdleWorker:
     def __init__(self, first_rank, stride):
         self._ranks = itertools.count(first_rank, stride)
 
-    def call(self, method, *args):
+    def call_method(self, request):
+        method, args = request
         return getattr(self, method, lambda *_: None)(*args)
 
     @ray.method(num_returns=2)
-    def call_storing(self, method, *args):
-        return getattr(self, method)(*args)
+    def call_storing(self, request):
+        return self.call_method(request)
 
     def start(self, address):
         return SimpleNamespace(data_rank=next(self._ranks), reports=True, why_padded=None)
@@ -58,7 +59,9 @@ class IdleWorker:
         return 0.0, {sequence.id: {field: BULK} for sequence in itertools.chain(*share)}
 
     def advantages(self, samples, kl_coef):
-        return [1.0] * len(samples), self.annotate([sequences_of(samples)], "advantages", True)[1]
+        sequences = sequences_of(samples)
+        part = {s.id: payload for s, payload in zip(sequences, fetch(sequences), strict=True)}
+        return [1.0] * len(samples), part
 
     def step(self, lr, denominator):
         names = "loss", "entropy", "clip_fraction", "approx_kl", "logprob_gap", "kl", "grad_norm"

@@ -105,7 +105,7 @@ class Saver:
             raise self._failure(step, getattr(error, "cause", error)) from error
 
     def _ask(self, group: WorkerGroup, info: WorkerInfo, deadline: float) -> Listing | None:
-        answer = group.handles[info.rank].call.remote(Saveable.saved.__name__)
+        answer = group.handles[info.rank].call_method.remote((Saveable.saved.__name__, ()))
         while not ray.wait([answer], timeout=0.2)[0] and not self._closing.is_set():
             if time.monotonic() > deadline:
                 break

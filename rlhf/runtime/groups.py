@@ -193,11 +193,12 @@ class WorkerGroup(Generic[W_co]):
         if named:
             raise TypeError(f"Pass {', '.join(named)} to {call.name} by position")
         handle = self.handles[call.info.rank]
-        target = method.__name__ if id(method) in self._methods else method
-        if getattr(method, "stores_part", False):
-            result, call.part = handle.call_storing.remote(target, *args)
+        if id(method) not in self._methods:
+            result = handle.call.remote(method, *args)
+        elif getattr(method, "stores_part", False):
+            result, call.part = handle.call_storing.remote((method.__name__, args))
         else:
-            result = handle.call.remote(target, *args)
+            result = handle.call_method.remote((method.__name__, args))
         return self.cluster.calls.watch(result, call)
 
     def _spawn(self, info: WorkerInfo) -> Any:

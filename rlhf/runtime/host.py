@@ -99,31 +99,37 @@ class Host:
         gc.freeze()  # Full collections would walk the million objects of the imports.
         gc.enable()
 
-    def call(self, method: Any, *args: Any) -> Any:
-        """`method` is a name, or a function that takes the worker first."""
-        if callable(method):
-            return method(self.worker, *args)
-        return getattr(self.worker, method)(*args)
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Run any function that takes the worker first."""
+        return function(self.worker, *args)
+
+    def call_method(self, request: tuple[str, tuple]) -> Any:
+        """Name and arguments come as one, since Ray serialises each argument by itself."""
+        name, args = request
+        return self.call(lambda worker: getattr(worker, name)(*args))
 
     @ray.method(num_returns=2)
-    def call_storing(self, method: str, *args: Any) -> Any:
-        return self.call(method, *args)
+    def call_storing(self, request: tuple[str, tuple]) -> Any:
+        return self.call_method(request)
 
 
 class AsyncHost(Host):
     """Runs the calls of a worker with async methods concurrently."""
 
-    async def call(self, method: Any, *args: Any) -> Any:
+    async def call(self, function: Callable[..., Any], *args: Any) -> Any:
         try:
-            return await super().call(method, *args)
+            return await function(self.worker, *args)
         except Exception as error:
             if getattr(self.worker, "dead", False):
                 raise EngineDied(f"its engine's process is gone ({type(error).__name__})") from None
             raise
 
+    async def call_method(self, request: tuple[str, tuple]) -> Any:
+        return await super().call_method(request)
+
     @ray.method(num_returns=2)
-    async def call_storing(self, method: str, *args: Any) -> Any:
-        return await self.call(method, *args)
+    async def call_storing(self, request: tuple[str, tuple]) -> Any:
+        return await self.call_method(request)
 
 
 def dump_stacks(pid: int) -> str:

@@ -60,7 +60,7 @@ class BatchDispatcher(Generic[W_co]):
         calls = self.group.scatter(Actor.advantages, list(map(tuple, dealt)), kl_coef)
         for samples, call, means in zip(dealt, calls, self.group.wait(calls), strict=True):
             for sample, mean in zip(samples, means, strict=True):
-                sample.advantage, sample.parts = mean, (*sample.parts, call.part)
+                sample.advantage, sample.parts = mean, (call.part,)
 
     def learn(
         self: "BatchDispatcher[Trained]", batch: Batch, kl_coef: float, backward: bool

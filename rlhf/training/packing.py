@@ -55,7 +55,8 @@ def all_rounds(sequences: Sequences, ranks: int, budget: int, packed: bool) -> S
     """Every sequence, in the fewest rounds, and in micro-batches about as even as order allows."""
     micro_batches = cut(sequences, budget, packed)
     places = -(-len(micro_batches) // ranks) * ranks
-    low, high = 0, budget
+    replies = sum(sequence.size.length for sequence in sequences)
+    low, high = replies // max(places, 1) - 1, budget  # No smaller budget can hold them.
     while high - low > max(high // EVENNESS, 1):
         middle = (low + high) // 2
         if len(smaller := cut(sequences, middle, packed)) <= places:

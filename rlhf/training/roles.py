@@ -134,13 +134,15 @@ class Actor(Trained, Sender):
 
     @stores_part
     def advantages(self, samples: tuple[Sample, ...], kl_coef: float) -> tuple[list[float], Part]:
-        """Compute an advantage for each live token, as a new part. Gives each sample's mean.
+        """Compute an advantage for each live token. Gives each sample's mean.
 
+        The new part holds the whole payloads, so that every later pass reads only that.
         A sample's sequences count as one, in their order. Whitening is over all ranks' samples.
         """
         sequences = sequences_of(list(samples))
-        payloads = iter(self.fetch_together(sequences))
-        joined = [_joined(list(itertools.islice(payloads, len(s.sizes)))) for s in samples]
+        payloads = self.fetch_together(sequences)
+        unread = iter(payloads)
+        joined = [_joined(list(itertools.islice(unread, len(s.sizes)))) for s in samples]
         arrays = [{name: torch.from_numpy(a).double() for name, a in j.items()} for j in joined]
         groups, scores = [s.group for s in samples], [s.reward for s in samples]
         found = self.algorithm.token_advantages(
@@ -149,7 +151,8 @@ class Actor(Trained, Sender):
         names = found[0] if found else ()
         flat = {name: torch.cat([own[name] for own in found]).float().numpy() for name in names}
         means = [float(own["advantages"].mean().nan_to_num()) for own in found]
-        return means, split_part(sequences, flat)
+        added = split_part(sequences, flat)
+        return means, {s.id: old | added[s.id] for s, old in zip(sequences, payloads, strict=True)}
 
     def weights(self, names: list[str]) -> Iterator[tuple[str, Tensor]]:
         return self.backend.weights(names)
