@@ -1,14 +1,17 @@
 """One embedded Ray cluster and one set of tiny models serve every test."""
 
+import contextlib
+import importlib.util
 import os
 
-from rlhf.runtime import connect
+from rlhf.runtime import connect, environment
 
 os.environ.pop("RAY_ADDRESS", None)
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
 connect.prepare(None)  # Before anything imports Ray.
 
 import pytest  # noqa: E402
+from forking import fork_server  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -16,8 +19,19 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")
-def cluster():
-    with connect.connected(None):
+def forking():
+    """The variables that make a new cluster's workers start quickly."""
+    with fork_server.running() as variables:
+        yield variables
+
+
+@pytest.fixture(scope="session")
+def cluster(request):
+    real_engines = any(map(importlib.util.find_spec, ("vllm", "sglang")))
+    variables = {} if real_engines else request.getfixturevalue("forking")
+    with contextlib.ExitStack() as stack:
+        with environment.changed(**variables):
+            stack.enter_context(connect.connected(None))
         yield
 
 

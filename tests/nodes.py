@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 import psutil
+from forking import fork_server
 from harness import Result
 
 RAY = [sys.executable, "-m", "ray.scripts.scripts"]
@@ -95,7 +96,7 @@ signal.pause()
 
 def signal_tree(root, number):
     """Signal a process and all below it. With a raylet, that is a whole node. Gives them."""
-    family = [root, *root.children(recursive=True)]
+    family = fork_server.family(root, os.environ.get("FORK_SERVER"))
     for member in family:
         with contextlib.suppress(psutil.NoSuchProcess):
             member.send_signal(number)
