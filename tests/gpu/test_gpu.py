@@ -257,6 +257,18 @@ def test_a_killed_engine_is_replaced(train):
     assert max(row["rollout/logprob_gap"] for row in result.steps) < 0.05
 
 
+def test_nccl_groups_are_aborted_when_replicas_die(train):
+    """Both die between syncs; then one in a sync, while the other waits for its next bucket."""
+    three = [{"num_cpus": 2, "num_gpus": 1, "env_vars": {"NCCL_HOSTID": host}} for host in "abc"]
+    settings = "rollout.engine=transformers placement=split actor.ranks=1 sync.bucket_mib=1"
+    with nodes.on_loopback(*three) as address:
+        loop = f"run.loop={PLUGINS}/lifecycle.py:deaths"
+        result = train(f"cluster.address={address}", *settings.split(), loop, "run.steps=3")
+    assert "Replacing 2 replicas" in result.output and "Replacing it" in result.output
+    assert "rollout 1 (nccl)" in result.output and "Restarting" not in result.output
+    assert [row["rollout/logprob_gap"] < 0.05 for row in result.steps] == [True] * 3
+
+
 def test_a_bf16_run_resumes(train, model):
     """A GPU adds in no fixed order, so the step after the resume is equal only within rounding."""
     settings = "rollout.engine=transformers", "run.save_every=1", "run.steps=3"
