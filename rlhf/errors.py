@@ -33,10 +33,7 @@ class NodeLost(RunError):
 
 
 class SamplesLost(RunError):
-    """The node that stored some samples is gone, or the pass that was to add to them failed.
-
-    The ranks of a role raise it together, before any of them has entered a collective.
-    """
+    """The node that stored some samples is gone, or the pass that was to add to them failed."""
 
     recoverable = True
 
@@ -54,6 +51,12 @@ class PeerDied(RunError):
 
 class Damaged(RunError):
     """A checkpoint is not as it was written. The message says which file, and how."""
+
+
+def on_all_ranks(error: Exception) -> Exception:
+    """Mark an error that the ranks of a role have agreed to raise at one point."""
+    error.on_all_ranks = True  # type: ignore[attr-defined]
+    return error
 
 
 def lack_of_space(error: BaseException) -> str | None:

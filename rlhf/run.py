@@ -4,14 +4,19 @@ from collections.abc import Iterator
 
 from rlhf.config.schema import Config
 from rlhf.samples import Batch
-from rlhf.steps import Parts, Steps
+from rlhf.steps import Components, Steps
 
 
 class Run:
-    def __init__(self, config: Config, parts: Parts, steps: Steps) -> None:
-        self.config, self.rollout, self._parts, self._steps = config, parts.producer, parts, steps
-        learner = parts.learner
-        self.actor, self.replicas = learner.actor.group, parts.producer.pool.replicas
+    def __init__(self, config: Config, components: Components, steps: Steps) -> None:
+        self.config, self.rollout, self._components, self._steps = (
+            config,
+            components.producer,
+            components,
+            steps,
+        )
+        learner = components.learner
+        self.actor, self.replicas = learner.actor.group, components.producer.pool.replicas
         self.critic = learner.critic.group if learner.critic else None
         self.reference = learner.reference.group if learner.reference else None
 
@@ -21,20 +26,20 @@ class Run:
 
     def annotate(self, batch: Batch) -> Batch:
         """Start the passes that the algorithm needs: reference and old log-probs, values."""
-        self._parts.learner.annotate(batch)
+        self._components.learner.annotate(batch)
         return batch
 
     def advantages(self, batch: Batch) -> Batch:
-        self._parts.learner.advantages(batch)
+        self._components.learner.advantages(batch)
         return batch
 
     def learn(self, batch: Batch) -> None:
-        """Add samples to this step's update. Their backward passes start as rounds fill up."""
-        self._parts.learner.learn(batch)
+        """Add samples to this step's update. With overlap, their passes start as rounds fill up."""
+        self._components.learner.learn(batch)
 
     def update(self) -> None:
         """Run any further mini-batches and epochs, and the optimizer."""
-        self.log(self._parts.learner.update())
+        self.log(self._components.learner.update())
 
     def sync(self) -> None:
         """Give the replicas the actor's weights, with proof."""

@@ -187,6 +187,8 @@ class Sample:
     """Text that its rewards logged, for `samples/`."""
     sizes: tuple[Size, ...] = ()
     """One for each sequence. There are several if the episode began new contexts."""
+    spent: int = 0
+    """Of `rollout.max_new_tokens`: by how much its longest context exceeds the row's prompt."""
 
     @property
     def id(self) -> SampleId:

@@ -24,7 +24,7 @@ from rlhf.training.roles import Trained
 
 
 @dataclass
-class Parts:
+class Components:
     """The started machinery behind a `Run`. It is not public."""
 
     residency: Residency
@@ -38,37 +38,40 @@ class Parts:
 
 
 class Steps:
-    def __init__(self, config: Config, parts: Parts, facts: dict[str, Any]) -> None:
+    def __init__(self, config: Config, components: Components, facts: dict[str, Any]) -> None:
         """`facts` go into every checkpoint's state."""
-        self._config, self._parts, self._facts = config, parts, facts
-        self._progress, self._calls = parts.progress, parts.learner.actor.group.cluster.calls
+        self._config, self._components, self._facts = config, components, facts
+        self._progress, self._calls = (
+            components.progress,
+            components.learner.actor.group.cluster.calls,
+        )
         self._metrics: dict[str, float] = {}
         self._began = time.perf_counter()
-        self._progress.finish(self._state(0))
+        self._progress.end_step(self._state(0))
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Raises `Damaged` if a rank finds that what it reads has changed."""
-        parts, state = self._parts, checkpoint.state
-        parts.learner.load_state_dict(state)
-        parts.producer.load_state_dict(state)
-        for role, updates in parts.learner.updates.items():
-            group = parts.learner.trained[role].group
+        components, state = self._components, checkpoint.state
+        components.learner.load_state_dict(state)
+        components.producer.load_state_dict(state)
+        for role, updates in components.learner.updates.items():
+            group = components.learner.trained[role].group
             try:
                 group.wait(group.call(Trained.load, checkpoint.files(role), updates))
             except WorkerError as error:
                 raise error.damage or error from None
-        parts.syncer.sync()
-        self._progress.finish(self._state(state["step"]))
+        components.syncer.sync()
+        self._progress.end_step(self._state(state["step"]))
 
     def __iter__(self) -> Iterator[int]:
-        progress, reporter = self._progress, self._parts.reporter
+        progress, reporter = self._progress, self._components.reporter
         owed = self._evaluation_is_due() and not reporter.has_evaluation(progress.step)
         if owed:  # The first one, or one that a stop or an error cut short.
             reporter.step({"step": progress.step} | self.evaluate(), [], self._calls.take_spans())
         while progress.step < self._config.run.steps:
             progress.stop_if_asked()
             self._began = time.perf_counter()
-            self._parts.producer.begin_step()
+            self._components.producer.begin_step()
             yield progress.step + 1
             self._end()
 
@@ -76,18 +79,18 @@ class Steps:
         self._metrics |= numbers(metrics)
 
     def sync(self) -> None:
-        parts = self._parts
+        components = self._components
         with self._timed("sync"):
-            parts.producer.pool.sync()
-        self.log({"sync/version": parts.learner.version})
+            components.producer.pool.sync()
+        self.log({"sync/version": components.learner.version})
 
     def evaluate(self) -> dict[str, float]:
-        parts = self._parts
-        if parts.val is None:
+        components = self._components
+        if components.val is None:
             return {}
-        pool, reporter = parts.producer.pool, parts.reporter
+        pool, reporter = components.producer.pool, components.reporter
         metrics, rows = evaluation.evaluate(
-            self._config, parts.val, pool, parts.learner.version, reporter.activity
+            self._config, components.val, pool, components.learner.version, reporter.activity
         )
         reporter.replies(self._progress.step + (self._progress.phase is Phase.UPDATED), rows)
         return metrics
@@ -96,7 +99,7 @@ class Steps:
         """A loop that leaves `run.steps()` after an update has finished that step too."""
         self._refuse_half_update()
         if self._progress.phase is Phase.UPDATED:
-            if self._parts.residency.version != self._parts.learner.version:
+            if self._components.residency.version != self._components.learner.version:
                 self.sync()
             self._end()
 
@@ -107,16 +110,20 @@ class Steps:
         to be complete only if it has had one update, like every step before it, and nothing is
         left over for another.
         """
-        parts, step = self._parts, self._progress.step
+        components, step = self._components, self._progress.step
         habitual = step > 0 or self._config.run.loop == RunConfig().loop
-        once = habitual and parts.learner.version == step + 1
-        spent = parts.producer.generated.complete and not parts.learner.has_samples
+        once = habitual and components.learner.version == step + 1
+        spent = components.producer.generated.complete and not components.learner.has_samples
         if self._progress.phase is Phase.UPDATED and not self._progress.whole and once and spent:
             with self._recording():
                 pass
 
     def _end(self) -> None:
-        parts, settings, generated = self._parts, self._config.run, self._parts.producer.generated
+        components, settings, generated = (
+            self._components,
+            self._config.run,
+            self._components.producer.generated,
+        )
         self._refuse_half_update()
         if generated.skipped and not generated.kept and not any(generated.filtered):
             raise RunError(
@@ -129,19 +136,23 @@ class Steps:
             if self._evaluation_is_due():
                 with self._timed("eval"):
                     self.log(self.evaluate())
-        parts.saver.check()
+        components.saver.check()
         step = self._progress.step
         if settings.save_every and step % settings.save_every == 0 and step < settings.steps:
-            parts.saver.save(self._progress.finished)
+            components.saver.save(self._progress.finished)
 
     @contextlib.contextmanager
     def _recording(self) -> Iterator[None]:
         """Count the step as finished, and write its record even if the block fails."""
-        parts, progress, generated = self._parts, self._progress, self._parts.producer.generated
+        components, progress, generated = (
+            self._components,
+            self._progress,
+            self._components.producer.generated,
+        )
         self._metrics = summary.metrics(generated, progress.finished["version"]) | self._metrics
-        self.log({"tokens/total": parts.learner.tokens})
+        self.log({"tokens/total": components.learner.tokens})
         self.log({"time/step": time.perf_counter() - self._began})
-        progress.finish(self._state(progress.step + 1))
+        progress.end_step(self._state(progress.step + 1))
         rows = []
         try:
             kept = sorted(generated.kept, key=lambda sample: sample.id)
@@ -149,7 +160,9 @@ class Steps:
             yield
         finally:
             metrics, self._metrics = self._metrics, {}
-            parts.reporter.step(metrics | {"step": progress.step}, rows, self._calls.take_spans())
+            components.reporter.step(
+                metrics | {"step": progress.step}, rows, self._calls.take_spans()
+            )
 
     def _refuse_half_update(self) -> None:
         if self._progress.phase is Phase.UPDATING:
@@ -158,11 +171,13 @@ class Steps:
     def _evaluation_is_due(self) -> bool:
         settings, step = self._config.run, self._progress.step
         regular = settings.eval_every > 0 and step % settings.eval_every == 0
-        return self._parts.val is not None and (regular or step in (0, settings.steps))
+        return self._components.val is not None and (regular or step in (0, settings.steps))
 
     def _memory(self) -> dict[str, float]:
-        """Nothing on CPUs."""
-        peaks = self._parts.learner.peaks_gib() | {"rollout": self._parts.syncer.engine_gib}
+        """Each role's peak of GPU memory, as metrics. There are none on CPUs."""
+        peaks = self._components.learner.peaks_gib() | {
+            "rollout": self._components.syncer.engine_gib
+        }
         return {f"memory/{role}_gib": peak for role, peak in peaks.items() if peak}
 
     def _check_gap(self) -> None:
@@ -183,7 +198,10 @@ class Steps:
         self.log({f"time/{name}": time.perf_counter() - began})
 
     def _state(self, step: int) -> dict[str, Any]:
-        parts = self._parts
+        components = self._components
         return (
-            {"step": step} | parts.learner.state_dict() | parts.producer.state_dict() | self._facts
+            {"step": step}
+            | components.learner.state_dict()
+            | components.producer.state_dict()
+            | self._facts
         )

@@ -24,9 +24,9 @@ class Algorithm:
             )
         self.reads_tokens = not self.by_group or self.kl_in_reward or config.whiten
         """Advantages need per-token data, so the actor's ranks compute them, a step at once."""
-        self.updates = config.minibatches * config.epochs
-        self.needs_old_logprobs = self.updates > 1 or self.kl_in_reward
-        self.streams = self.updates == 1 and not self.reads_tokens
+        self.updates_per_step = config.minibatches * config.epochs
+        self.needs_old_logprobs = self.updates_per_step > 1 or self.kl_in_reward
+        self.streams = self.updates_per_step == 1 and not self.reads_tokens
         self.ignores_zero_advantage = (
             config.loss in losses.POLICY_LOSSES
             and not (self.kl_in_loss or config.entropy_coef or self.reads_tokens)
@@ -43,12 +43,7 @@ class Algorithm:
         return found.tolist()
 
     def token_advantages(
-        self,
-        groups: list[int],
-        scores: list[float],
-        arrays: list[dict[str, Tensor]],
-        coef: float,
-        over_ranks: advantages.OverRanks = lambda own: own,
+        self, groups: list[int], scores: list[float], arrays: list[dict[str, Tensor]], coef: float
     ) -> list[dict[str, Tensor]]:
         """`advantages`, and with a critic `returns`, for each of one rank's samples."""
         config = self.config
@@ -63,7 +58,13 @@ class Algorithm:
             found = [{"advantages": a} for a in self._spread(groups, scores, rewards)]
         else:
             found = [{"advantages": advantages.discounted(r, config.gamma)} for r in rewards]
-        if config.whiten:
+        return found
+
+    def whitened(
+        self, found: list[dict[str, Tensor]], over_ranks: advantages.OverRanks = lambda own: own
+    ) -> list[dict[str, Tensor]]:
+        """What `token_advantages` gave, whitened over the whole step if the config says so."""
+        if self.config.whiten:
             whitened = advantages.whiten([sample["advantages"] for sample in found], over_ranks)
             found = [f | {"advantages": w} for f, w in zip(found, whitened, strict=True)]
         return found

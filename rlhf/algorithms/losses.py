@@ -27,7 +27,7 @@ PolicyLoss = Callable[[Tokens], Tensor | tuple[Tensor, Tensor]]
 
 
 def sequence_sums(values: Tensor, sequence: Tensor) -> Tensor:
-    """For each token, the sum of `values` over its sample."""
+    """For each token, the sum of `values` over its sequence."""
     size = int(sequence.max()) + 1 if len(sequence) else 0
     return values.new_zeros(size).index_add(0, sequence, values)[sequence]
 
@@ -55,7 +55,7 @@ def ppo(tokens: Tokens) -> tuple[Tensor, Tensor]:
 
 
 def gspo(tokens: Tokens) -> tuple[Tensor, Tensor]:
-    """One ratio a sample; each token's gradient goes through its own log-prob."""
+    """One ratio a sequence; each token's gradient goes through its own log-prob."""
     change = (tokens.logprobs - tokens.old_logprobs).detach()
     lengths = sequence_sums(torch.ones_like(change), tokens.sequence)
     mean = sequence_sums(change, tokens.sequence) / lengths

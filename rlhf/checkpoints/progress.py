@@ -32,7 +32,7 @@ class Progress:
         """Whether the trainers' weights and moments are still those that go with `finished`."""
         return not self._optimizer_steps
 
-    def finish(self, state: dict[str, Any]) -> None:
+    def end_step(self, state: dict[str, Any]) -> None:
         """A step has ended, or a checkpoint has been loaded."""
         self.phase, self.finished, self._optimizer_steps = Phase.LEARNING, state, 0
 

@@ -53,7 +53,7 @@ class Saver:
 
         Weights that may have caused an error are `suspect`. They never replace the only checkpoint.
         """
-        self.finish()
+        self.wait()
         if not self.lacks(step := state["step"]):
             return
         try:
@@ -69,9 +69,9 @@ class Saver:
     def check(self) -> None:
         """Raise if the last save has failed."""
         if self._pending is not None and self._pending.done():
-            self.finish()
+            self.wait()
 
-    def finish(self) -> None:
+    def wait(self) -> None:
         pending, self._pending = self._pending, None
         if pending is not None:
             pending.result()

@@ -68,7 +68,7 @@ class Probe:
         return [checksum(buffer) for buffer in self._buffers]
 
     def listen(self, timeout_s: float) -> stores.Address:
-        self._store, address = stores.open_store(self.info.host, timeout_s)
+        self._store, address = stores.open_store(self.info.listen_on, timeout_s)
         return address
 
     def join(self, backend: str, address: stores.Address, timeout_s: float) -> None:

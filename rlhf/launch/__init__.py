@@ -162,7 +162,7 @@ def _evaluate(context: Context) -> list[Path]:
 
 def _train(context: Context, resumed: Checkpoint | None) -> list[Path]:
     config, task, folder = context.config, context.task, context.folder
-    parts = start.for_training(context, resumed.state["step"] if resumed else 0)
+    components = start.for_training(context, resumed.state["step"] if resumed else 0)
     model = config.model.path
     facts = {
         "model": os.path.abspath(model) if os.path.isdir(model) else model,
@@ -170,13 +170,13 @@ def _train(context: Context, resumed: Checkpoint | None) -> list[Path]:
         "digests": task.digests,
         "config": environment.without_secrets(asdict(config)),
     }
-    steps = Steps(config, parts, facts)
+    steps = Steps(config, components, facts)
     if resumed:
         steps.restore(resumed)
     try:
-        task.loop(Run(config, parts, steps))
+        task.loop(Run(config, components, steps))
         steps.close()
-        return ending.finish(parts, folder / "model", task.identity["data.chat_template"])
+        return ending.finish(components, folder / "model", task.identity["data.chat_template"])
     except (Exception, SystemExit, Stopped) as cause:
-        ending.rescue(parts, steps, cause, folder)
+        ending.rescue(components, steps, cause, folder)
         raise

@@ -5,17 +5,17 @@ from pathlib import Path
 
 from rlhf.errors import RunError, Stopped, lack_of_space
 from rlhf.runtime.failures import WorkerError
-from rlhf.steps import Parts, Steps
+from rlhf.steps import Components, Steps
 from rlhf.training.roles import Actor
 
 
-def finish(parts: Parts, model: Path, chat_template: str | None) -> list[Path]:
+def finish(components: Components, model: Path, chat_template: str | None) -> list[Path]:
     """Save the last step, and export the actor if it has been updated. Gives what was written."""
-    actor = parts.learner.actor.group
+    actor = components.learner.actor.group
     with actor.cluster.calls.uninterrupted():
-        parts.saver.save(parts.progress.finished)
-        parts.saver.finish()
-        if not parts.learner.version:
+        components.saver.save(components.progress.finished)
+        components.saver.wait()
+        if not components.learner.version:
             return []
         try:
             actor.wait(actor.call(Actor.export, model, chat_template))
@@ -26,15 +26,15 @@ def finish(parts: Parts, model: Path, chat_template: str | None) -> list[Path]:
     return [model]
 
 
-def rescue(parts: Parts, steps: Steps, cause: BaseException, folder: Path) -> None:
+def rescue(components: Components, steps: Steps, cause: BaseException, folder: Path) -> None:
     """Save the last finished step if the trainers still hold it, and say what was kept."""
     with contextlib.suppress(Exception):  # The step is worth more than its record.
         steps.salvage()
     died = isinstance(cause, RunError) and cause.recoverable
-    obstacle = _save(parts, cause, suspect=not died and not isinstance(cause, Stopped))
+    obstacle = _save(components, cause, suspect=not died and not isinstance(cause, Stopped))
     if obstacle and not died:  # A save under way may yet become whole, unless a rank is gone.
-        parts.saver.settle()
-    step, saved = parts.progress.step, parts.saver.saved_step
+        components.saver.settle()
+    step, saved = components.progress.step, components.saver.saved_step
     if not step and not isinstance(cause, Stopped):
         return
     if saved and saved == step:
@@ -44,21 +44,22 @@ def rescue(parts: Parts, steps: Steps, cause: BaseException, folder: Path) -> No
         kept += f": {obstacle}" if obstacle else ""
     hint = f". To resume, add run.dir={folder}" if saved and not died else ""
     with contextlib.suppress(OSError):  # The signal may have ended whatever read our output.
-        parts.reporter.say(f"Stopped after step {step}, {kept}{hint}")
+        components.reporter.say(f"Stopped after step {step}, {kept}{hint}")
 
 
-def _save(parts: Parts, cause: BaseException, suspect: bool) -> str:
+def _save(components: Components, cause: BaseException, suspect: bool) -> str:
     """Gives the reason if a step that should be saved cannot be."""
-    saver, progress = parts.saver, parts.progress
+    saver, progress = components.saver, components.progress
     if not saver.lacks(progress.step):
         return ""
     if not progress.whole:
         return "the weights are part of the way into the next step"
     try:
-        if not parts.residency.clear_for(list(parts.learner.updates)):
+        components.syncer.call_off()
+        if not components.residency.clear_for(list(components.learner.updates)):
             return "a trainer rank has failed, or does not answer"
         saver.save(progress.finished, suspect)
-        saver.finish()
+        saver.wait()
     except WorkerError as error:
         return error.summary
     except RunError as error:

@@ -11,13 +11,18 @@ from rlhf.runtime.failures import WorkerError
 class Restarts:
     def __init__(self, limit: int, stop: StopSignal) -> None:
         self._limit, self._used, self._stop = limit, 0, stop
+        self._given_up: set[str] = set()
+
+    def give_up(self, nodes: Collection[str]) -> None:
+        """The run goes on without these lost nodes, so they explain no later failure."""
+        self._given_up.update(nodes)
 
     def cause_of(self, error: RunError, nodes: Collection[str]) -> RunError:
         """A worker's failure may be only the first sign that one of these nodes is lost."""
         self._stop.raise_if_received()  # The same signal may have ended the worker.
         if len(nodes) < 2 or not (error.recoverable or isinstance(error, WorkerError)):
             return error
-        lost = survey.find_lost(nodes)
+        lost = survey.find_lost(set(nodes) - self._given_up)
         if lost and not isinstance(error, NodeLost):
             lost.args = (f"{lost}: {error.summary}",)
         return lost or error

@@ -41,6 +41,7 @@ class Replacer:
         else:
             action = "Replacing it" if len(dead) == 1 else f"Replacing {len(dead)} replicas"
             action += " on a spare node" * bool(lost)
+        context.restarts.give_up({info.node_id for info in dead} & lost)
         context.restarts.spend(cause, action, context.reporter.say)
         with replicas.cluster.calls.starting(context.config.cluster.timeout_s):
             members = [replicas.add(info) for info in placed]

@@ -16,7 +16,7 @@ from rlhf.runtime import environment
 from rlhf.runtime.calls import Call, Calls
 from rlhf.runtime.groups import ClusterContext, WorkerGroup, stacks
 from rlhf.runtime.residency import Residency
-from rlhf.steps import Parts
+from rlhf.steps import Components
 from rlhf.sync.links import Links
 from rlhf.sync.syncer import Syncer
 from rlhf.training.backends import Coordinates
@@ -41,7 +41,7 @@ def for_evaluation(context: Context) -> Pool:
     return Pool(replicas, residency, weights, Replacer(context, replicas, judges))
 
 
-def for_training(context: Context, saved_step: int) -> Parts:
+def for_training(context: Context, saved_step: int) -> Components:
     config, task, plan, reporter = context.config, context.task, context.plan, context.reporter
     progress = Progress(context.stop.raise_if_received)
     cluster = _cluster(context, progress.stop_if_asked)
@@ -65,7 +65,9 @@ def for_training(context: Context, saved_step: int) -> Parts:
     trained, settings = [own.group for own in learner.trained.values()], config.run
     saver = Saver(context.store, trained, settings.keep_checkpoints, settings.stall_s, saved_step)
     context.cleanup.callback(saver.close)
-    return Parts(residency, producer, learner, syncer, saver, progress, reporter, task.data.val)
+    return Components(
+        residency, producer, learner, syncer, saver, progress, reporter, task.data.val
+    )
 
 
 def _cluster(context: Context, interrupt: Callable[[], None]) -> ClusterContext:

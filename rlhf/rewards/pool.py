@@ -14,7 +14,7 @@ from rlhf.rewards.process import Process
 from rlhf.rewards.results import Outcome, failures, timed_out
 from rlhf.rewards.signatures import RewardCall, TrainerState
 from rlhf.rewards.specs import terms
-from rlhf.rewards.totals import Part, Score, add_up, fault
+from rlhf.rewards.totals import Score, Term, add_up, fault
 
 if TYPE_CHECKING:  # Reward processes import this package, and need no NumPy.
     from rlhf.samples import Prompt
@@ -65,7 +65,7 @@ class RewardPool:
         prompt: Prompt,
         attempts: list[Attempt],
         state: TrainerState = _FIRST_STEP,
-        others: Sequence[Awaitable[list[Part]]] = (),
+        others: Sequence[Awaitable[list[Term]]] = (),
     ) -> list[Score | None]:
         """One entry for each attempt: None if it has no score and `reward.on_error=skip`.
 
@@ -108,15 +108,15 @@ class RewardPool:
         prompt: Prompt,
         attempts: list[Attempt],
         state: TrainerState,
-        others: Sequence[Awaitable[list[Part]]] = (),
-    ) -> list[list[Part]]:
+        others: Sequence[Awaitable[list[Term]]] = (),
+    ) -> list[list[Term]]:
         """For each attempt, what each reward said."""
         own = (self._apply(index, prompt, attempts, state) for index in range(len(self._terms)))
         return [list(row) for row in zip(*await asyncio.gather(*own, *others), strict=True)]
 
     async def _apply(
         self, reward: int, prompt: Prompt, attempts: list[Attempt], state: TrainerState
-    ) -> list[Part]:
+    ) -> list[Term]:
         if not self._styles:
             self._styles = await next(iter(self._processes)).ready()
         style = self._styles[reward]
@@ -142,7 +142,7 @@ class RewardPool:
             outcomes = await self._call_alone(calls)
         term = self._terms[reward]
         name = term.name if len(self._terms) > 1 else ""
-        return [Part(f"reward.function={term.spec}", name, term.weight, one) for one in outcomes]
+        return [Term(f"reward.function={term.spec}", name, term.weight, one) for one in outcomes]
 
     async def _call_alone(self, calls: list[RewardCall]) -> list[Outcome]:
         """Send all calls at once. Each one's time starts when the one before it is answered."""

@@ -17,11 +17,14 @@ from rlhf.sync.syncer import SyncBroken
 class Weights(Protocol):
     """Where the replicas' weights come from: a `Syncer`, or `FromDisk`."""
 
-    def sync(self) -> None: ...
+    def sync(self) -> None:
+        """Give the replicas the current weights."""
 
-    def wake(self) -> None: ...
+    def wake(self) -> None:
+        """Make them ready for requests, if they sleep."""
 
-    def admit(self) -> None: ...
+    def admit(self) -> None:
+        """Sync after replicas have come or gone."""
 
 
 @dataclass
@@ -56,9 +59,10 @@ class Job:
 
 
 class Pool:
-    """Jobs end, and lost ones go to the other replicas, in any of the driver's waits.
+    """The replicas as one service, which stays up while they die and are replaced.
 
-    What must wait itself (waking the engines, replacing replicas) is done in `wait_until`.
+    Jobs end, and lost ones go to the other replicas, in any of the driver's waits. What must wait
+    itself (waking the engines, replacing replicas) is done in `wait_until` and `sync`.
     """
 
     def __init__(

@@ -45,12 +45,15 @@ class StepSamples:
 
 def deal(draws: list[int], replicas: int) -> list[list[int]]:
     """The draws of each job. The larger jobs come first, so that they spread evenly."""
-    count = min(len(draws), MAX_JOBS * replicas)
+    count = min(len(draws), MAX_JOBS * max(replicas, 1))
     return [share.tolist() for share in np.array_split(draws, count)]
 
 
 class Producer:
-    """A step's groups are fixed by the order of the prompts, never by which finish first."""
+    """Is `run.rollout`: turns prompts into each step's scored groups.
+
+    Which groups those are follows from the order of the prompts, never from which finish first.
+    """
 
     def __init__(
         self,
@@ -72,6 +75,8 @@ class Producer:
         self._running: set[Job] = set()
         self._ready: deque[Batch] = deque()
         self._refills = 0
+        self._version = 0
+        """The weights' as this step began. A loop may update them before a refill is made."""
 
     def state_dict(self) -> dict[str, Any]:
         return {"position": asdict(self.position)}
@@ -86,6 +91,7 @@ class Producer:
     def batches(self, step: int) -> Iterator[Batch]:
         """Whole, scored groups."""
         config, wanted = self.config, self.config.data.prompts_per_step
+        self._version = self._counts.version
         for later in range(step, min(step + config.rollout.max_staleness, config.run.steps) + 1):
             if later not in self._jobs:
                 draws = self.position.ahead.setdefault(later, []) or self._draw(wanted)
@@ -150,9 +156,8 @@ class Producer:
     def _penalise(self, group: Batch) -> None:
         algorithm, limit = self.config.algorithm, self.config.rollout.max_new_tokens
         for sample in group if algorithm.overlong_buffer else ():
-            longest = max(size.length for size in sample.sizes)  # Each context has the limit.
             sample.scores["overlong"] = overlong_penalty(
-                longest, limit, algorithm.overlong_buffer, algorithm.overlong_factor
+                sample.spent, limit, algorithm.overlong_buffer, algorithm.overlong_factor
             )
             sample.reward += sample.scores["overlong"]
 
@@ -174,5 +179,5 @@ class Producer:
             rollout.samples_per_prompt,
             Sampling(rollout.temperature, rollout.top_p, rollout.top_k),
             (config.run.seed, 0, epoch, row),
-            self._counts.version + steps_ahead - rollout.max_staleness,
+            self._version + steps_ahead - rollout.max_staleness,
         )

@@ -30,10 +30,12 @@ def choose_episode(config: RolloutConfig) -> tuple[episodes.Episode, list[dict[s
     return episodes.one_turn, None
 
 
-def _header(group: int, index: int, played: list[Trajectory], score: Score, version: int) -> Sample:
+def _header(
+    request: GroupRequest, index: int, played: list[Trajectory], score: Score, version: int
+) -> Sample:
     sizes = tuple(trajectory.size() for trajectory in played)
     return Sample(
-        group,
+        request.group,
         index,
         prompt_length=sum(size.prompt_length for size in sizes),
         length=sum(size.length for size in sizes),
@@ -44,6 +46,7 @@ def _header(group: int, index: int, played: list[Trajectory], score: Score, vers
         scores=score.parts,
         extras=score.extras,
         sizes=sizes,
+        spent=max(size.prompt_length + size.length for size in sizes) - len(request.prompt.ids),
     )
 
 
@@ -78,7 +81,7 @@ class Replica(SyncedReplica):
         headers, part = [], Part()
         for index, score in enumerate(scores):
             if score is not None:
-                headers.append(_header(request.group, index, played[index], score, version))
+                headers.append(_header(request, index, played[index], score, version))
                 for number, attempt in enumerate(attempts[index]):
                     payload = played[index][number].payload(attempt.prompt_text, attempt.completion)
                     part[request.group, index, number] = payload

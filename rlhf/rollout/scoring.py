@@ -11,7 +11,7 @@ from rlhf.errors import PeerDied
 from rlhf.rewards import Attempt, RewardPool, Score, results
 from rlhf.rewards.model import RewardModel
 from rlhf.rewards.signatures import TrainerState
-from rlhf.rewards.totals import Part
+from rlhf.rewards.totals import Term
 from rlhf.runtime.host import WorkerInfo
 from rlhf.samples import Prompt, Trajectory
 
@@ -36,7 +36,7 @@ class Scorer:
         state = TrainerState(version, self._config.run.steps)
         return await self._pool.score(prompt, attempts, state, others)
 
-    async def _by_model(self, prompt: Prompt, attempts: list[Attempt]) -> list[Part]:
+    async def _by_model(self, prompt: Prompt, attempts: list[Attempt]) -> list[Term]:
         config, (rank, judge) = self._config.reward, next(self._judges)
         completions = [attempt.completion for attempt in attempts]
         try:
@@ -45,12 +45,12 @@ class Scorer:
             raise PeerDied(f"reward rank {rank}") from None
         source = f"reward.model={config.model}"
         outcomes = results.read(scores, len(attempts), may_abstain=False)
-        return [Part(source, "model", config.model_weight, outcome) for outcome in outcomes]
+        return [Term(source, "model", config.model_weight, outcome) for outcome in outcomes]
 
-    async def _by_episode(self, played: list[list[Trajectory]]) -> list[Part]:
+    async def _by_episode(self, played: list[list[Trajectory]]) -> list[Term]:
         source = f"rollout.episode={self._config.rollout.episode}"
         outcomes = results.read(list(map(_own_reward, played)), len(played), may_abstain=True)
-        return [Part(source, "episode", 1.0, outcome) for outcome in outcomes]
+        return [Term(source, "episode", 1.0, outcome) for outcome in outcomes]
 
 
 def _own_reward(trajectories: list[Trajectory]) -> Any:

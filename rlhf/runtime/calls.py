@@ -182,7 +182,7 @@ class Calls:
             self._record(call, ended)
             return None
         failure = WorkerError(call.info, call.name, error)
-        out_of_step = call.on_all_ranks and call.info.size > 1 and not failure.lost_samples
+        out_of_step = call.on_all_ranks and call.info.size > 1 and not failure.in_step
         if out_of_step or isinstance(error, ray.exceptions.RayActorError):
             self._broken.add(call.info.role)
         return failure

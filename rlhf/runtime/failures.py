@@ -25,6 +25,7 @@ class WorkerError(RunError):
         self.info, self.of_peer = info, isinstance(cause, PeerDied)
         gone = isinstance(error, ray.exceptions.RayActorError) or isinstance(cause, EngineDied)
         self.died, self.lost_samples = gone or self.of_peer, isinstance(cause, SamplesLost)
+        self.in_step = getattr(cause, "on_all_ranks", False)
         self.recoverable = self.died or self.lost_samples
         self.damage = cause if isinstance(cause, Damaged) else None
         if self.of_peer:

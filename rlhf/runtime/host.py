@@ -33,8 +33,8 @@ class WorkerInfo:
     node: str
     """The node's address."""
     node_id: str
-    host: str
-    """The address to listen on: loopback if the whole run is on one node."""
+    listen_on: str
+    """Its address, or loopback if the whole run is on one node."""
     bundles: list[int]
     sharers: int
     """Workers that compute on this node at once, and so share its cores."""

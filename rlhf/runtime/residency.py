@@ -52,16 +52,16 @@ class Engines(enum.Enum):
 
 
 class Residency:
-    """Sits under the trainers' `call`, so that a loop never thinks of sleep.
+    """Gives roles their turns on shared GPUs, and swaps their memory.
 
-    A stop waits for a swap to end.
+    It sits under the trainers' `call`, so a loop never thinks of sleep. A stop waits for a swap.
     """
 
-    def __init__(self, cluster: ClusterContext, plan: Plan, rollout: WorkerGroup[Sleeper]) -> None:
+    def __init__(self, cluster: ClusterContext, plan: Plan, replicas: WorkerGroup[Sleeper]) -> None:
         self.engines = Engines.SERVING
         self.version = 0
         """Of the weights that the engines hold, or held before they slept. The disk's are 0."""
-        self._cluster, self._calls, self._rollout = cluster, cluster.calls, rollout
+        self._cluster, self._calls, self._replicas = cluster, cluster.calls, replicas
         self._layout, self.swaps = plan.layout, plan.memory.sleep
         self._trainers: dict[str, WorkerGroup[Swappable]] = {}
 
@@ -74,10 +74,10 @@ class Residency:
         return group
 
     def sleep_engines(self) -> None:
-        """Once their requests are done."""
-        self._rollout.drain()
+        """Free the engines' memory, once their requests are done."""
+        self._replicas.drain()
         with self._calls.uninterrupted():
-            self._calls.wait(self._rollout.call_now(Sleeper.sleep))
+            self._calls.wait(self._replicas.call_now(Sleeper.sleep))
             self.engines = Engines.ASLEEP
 
     @contextlib.contextmanager
@@ -88,11 +88,11 @@ class Residency:
             self.engines = Engines.SYNCING
             if self.swaps:
                 self._offload(but_weights_of="actor")
-                self._calls.wait(self._rollout.call_now(Sleeper.wake_weights))
+                self._calls.wait(self._replicas.call_now(Sleeper.wake_weights))
             yield
             if self.swaps:
                 self._offload()
-                self._calls.wait(self._rollout.call_now(Sleeper.wake_cache))
+                self._calls.wait(self._replicas.call_now(Sleeper.wake_cache))
             self.engines, self.version = Engines.SERVING, version
 
     def clear_for(self, roles: list[str]) -> bool:
@@ -103,7 +103,7 @@ class Residency:
         """
         calls = self._calls
         stuck = self.engines is Engines.SYNCING or calls.stalled
-        self._rollout.end()
+        self._replicas.end()
         self.engines = Engines.ENDED
         if not calls.keep_only(roles, min(STUCK_S, calls.stall_s) if stuck else calls.stall_s):
             return False
@@ -124,7 +124,7 @@ class Residency:
         for role in rivals:
             self._trainers[role].drain()
         if self.swaps and self.engines is Engines.SERVING:
-            self._rollout.drain()
+            self._replicas.drain()
             with self._calls.uninterrupted():
                 self.sleep_engines()
                 self._calls.wait([c for g in self._swapped() for c in g.call_now(Swappable.onload)])

@@ -28,8 +28,8 @@ class Relay(Host):
         self._slots = SharedSlots(slot_size, torch.device(device))
         return self._slots.invite(ranks)
 
-    def admit(self) -> None:
-        self._slots.admit()
+    def accept_readers(self) -> None:
+        self._slots.accept_readers()
 
     def write(self, stamp: int, bucket: Tensor) -> None:
         self._slots.slot(stamp)[: len(bucket)].copy_(bucket)

@@ -29,9 +29,9 @@ class Links:
         plan: Plan,
         shape: Shape,
         actor: WorkerGroup[Sender],
-        rollout: WorkerGroup[SyncedReplica],
+        replicas: WorkerGroup[SyncedReplica],
     ) -> None:
-        self._config, self._plan, self.actor, self.rollout = config, plan, actor, rollout
+        self._config, self._plan, self.actor, self.replicas = config, plan, actor, replicas
         self._calls = actor.cluster.calls
         self._relays: list[Any] = []
         self._rendezvous: stores.Address | None = None
@@ -44,26 +44,26 @@ class Links:
             self._connect(self.buckets)
 
     def _connect(self, buckets: list[Bucket]) -> None:
-        actor, rollout, dtype = self.actor, self.rollout, self._plan.dtype
+        actor, replicas, dtype = self.actor, self.replicas, self._plan.dtype
         self._end_relays()
         rank_on = {info.bundles[0]: info.rank for info in actor.members}
         # Over IPC, each rank of a replica reads the buffer of the actor rank on its device.
         writers = [(info, [rank_on[b] for b in info.bundles]) for info in self._using("ipc")]
         readers = Counter(rank for _, ranks in writers for rank in ranks)
         readers[0] += bool(self._using("ray"))
-        expecting = rollout.call_now(SyncedReplica.expect, buckets, dtype)
+        expecting = replicas.call_now(SyncedReplica.expect, buckets, dtype)
         invitations = actor.wait(
             [actor.on(i, Sender.expect, buckets, dtype, readers[i.rank]) for i in actor.members]
         )
-        rollout.wait(expecting)
+        replicas.wait(expecting)
         attached = [
             self._attach(info, [invitations[rank].pop() for rank in ranks])
             for info, ranks in writers
         ]
-        rollout.wait(attached)
+        replicas.wait(attached)
         if members := self._using("ray"):
             self._start_relays(members, invitations[0].pop(), max(b["size"] for b in buckets))
-        actor.wait(actor.call_now(Sender.admit))
+        actor.wait(actor.call_now(Sender.accept_readers))
         settings = {call.info.rank: call.value for call in expecting}
         for backend in ("nccl", "gloo"):
             if members := self._using(backend):
@@ -82,16 +82,16 @@ class Links:
             ray.kill(self._relays.pop())
 
     def _attach(self, info: WorkerInfo, invitations: list[dict[str, Any]]) -> Call[None]:
-        return self.rollout.send(Call(info, "attach"), SyncedReplica.attach, invitations)
+        return self.replicas.send(Call(info, "attach"), SyncedReplica.attach, invitations)
 
     def _using(self, transport: str) -> list[WorkerInfo]:
-        return [i for i in self.rollout.members if self._plan.transports[i.rank] == transport]
+        return [i for i in self.replicas.members if self._plan.transports[i.rank] == transport]
 
     def _form_update_group(
         self, members: list[WorkerInfo], backend: str, settings: dict[int, list[dict[str, str]]]
     ) -> None:
         """Its first rank is the actor's. `settings` has each replica rank's NCCL variables."""
-        actor, rollout, first = self.actor, self.rollout, self.actor.members[0]
+        actor, replicas, first = self.actor, self.replicas, self.actor.members[0]
         timeout = 2 * self._config.run.stall_s  # The driver's report of a stall comes first.
         ((address, ours),) = actor.wait([actor.on(first, Sender.open_update_group, timeout)])
         self._rendezvous = address
@@ -107,7 +107,7 @@ class Links:
         for position, info in enumerate(members):
             place = backend, address, 1 + position * width, size, timeout
             joining: Call[None] = Call(info, "join_update_group")
-            joins.append(rollout.send(joining, SyncedReplica.join_update_group, *place))
+            joins.append(replicas.send(joining, SyncedReplica.join_update_group, *place))
         actor.wait(joins)
 
     def _start_relays(
@@ -122,7 +122,7 @@ class Links:
             calls.watch(sink.invite.remote(slot_size, device, len(info.bundles)), invited)
             (invitations,) = calls.wait([invited])
             calls.wait([self._attach(info, invitations)])
-            calls.wait([calls.watch(sink.admit.remote(), Call(info, "admit"))])
+            calls.wait([calls.watch(sink.accept_readers.remote(), Call(info, "accept_readers"))])
         backend = self._config.sync.ray_backend or ("nccl" if device == "cuda" else "gloo")
         actor.wait([actor.on(first, Sender.join_relays, source, sinks, backend)])
 

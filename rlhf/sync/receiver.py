@@ -24,7 +24,7 @@ class Receiver:
         """
         self.model, self.load, self.rank = model, load, rank
         self.device = next(model.parameters()).device
-        self.group: UpdateGroup | None = None
+        self.update_group: UpdateGroup | None = None
         self._written: set[str] = set()
 
     def handle(self, method: str, args: list[Any]) -> dict[str, Any]:
@@ -36,11 +36,11 @@ class Receiver:
             told = isinstance(error, RunError)
             return {"error": str(error) if told else f"{type(error).__name__}: {error}"}
 
-    def expect(self, plan: list[buckets.Bucket], dtype: str) -> dict[str, str]:
+    def expect(self, agreed: list[buckets.Bucket], dtype: str) -> dict[str, str]:
         """Agree on the buckets, and leave any earlier group. Gives this rank's NCCL variables."""
-        if self.group:
-            self.group.abort()
-        self.group, self._buckets, self._dtype = None, plan, DTYPES[dtype]
+        if self.update_group:
+            self.update_group.abort()
+        self.update_group, self._buckets, self._dtype = None, agreed, DTYPES[dtype]
         return environment.nccl_settings()
 
     def attach(self, invitations: list[dict[str, Any]]) -> None:
@@ -51,7 +51,7 @@ class Receiver:
     ) -> None:
         largest = max(bucket["size"] for bucket in self._buckets)
         self._slot = torch.zeros(largest, dtype=torch.uint8, device=self.device)
-        self.group = UpdateGroup(
+        self.update_group = UpdateGroup(
             backend, (address[0], address[1]), first + self.rank, size, timeout_s
         )
 
@@ -91,9 +91,9 @@ class Receiver:
         )
 
     def _take(self, stamp: int, size: int) -> Tensor:
-        if self.group is None:
+        if self.update_group is None:
             return self._reader.take(stamp, size)
-        self.group.broadcast(self._slot[:size])
+        self.update_group.broadcast(self._slot[:size])
         return self._slot[:size]
 
     def _load(self, buffer: Tensor, bucket: buckets.Bucket, stamp: int, updates: int) -> Any:

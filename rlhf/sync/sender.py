@@ -30,7 +30,9 @@ class Sender:
     def weights(self, names: list[str]) -> Iterator[tuple[str, Tensor]]:
         raise NotImplementedError
 
-    def expect(self, plan: list[buckets.Bucket], dtype: str, readers: int) -> list[dict[str, Any]]:
+    def expect(
+        self, agreed: list[buckets.Bucket], dtype: str, readers: int
+    ) -> list[dict[str, Any]]:
         """Agree on the buckets, and leave any earlier group.
 
         Gives an invitation for each reader on this rank's device.
@@ -38,17 +40,17 @@ class Sender:
         if self._update_group:
             self._update_group.abort()
         self._update_group = self._relays = None
-        self._buckets, self._dtype = plan, DTYPES[dtype]
+        self._buckets, self._dtype = agreed, DTYPES[dtype]
         if self._slots is None and (readers or self.info.rank == 0):
-            self._slots = SharedSlots(max(bucket["size"] for bucket in plan), self.device)
+            self._slots = SharedSlots(max(bucket["size"] for bucket in agreed), self.device)
         return self._slots.invite(readers) if self._slots else []
 
-    def admit(self) -> None:
+    def accept_readers(self) -> None:
         if self._slots:
-            self._slots.admit()
+            self._slots.accept_readers()
 
     def open_update_group(self, timeout_s: float) -> tuple[stores.Address, dict[str, str]]:
-        self._update_store, address = stores.open_store(self.info.host, timeout_s)
+        self._update_store, address = stores.open_store(self.info.listen_on, timeout_s)
         return address, environment.nccl_settings()
 
     def join_update_group(

@@ -48,7 +48,7 @@ class SharedSlots:
         while self._readers:
             self._readers.pop().close()
 
-    def admit(self) -> None:
+    def accept_readers(self) -> None:
         """Call it once the invited readers exist."""
         with self._listener as listener:
             self._readers = [listener.accept()[0] for _ in range(self._invited)]

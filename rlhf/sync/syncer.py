@@ -27,7 +27,7 @@ class Counts(Protocol):
 class Syncer:
     def __init__(self, links: Links, residency: Residency, counts: Counts) -> None:
         self._links, self._residency, self._counts = links, residency, counts
-        self._actor, self._rollout = links.actor, links.rollout
+        self._actor, self._replicas = links.actor, links.replicas
         self._next_stamp = 1
         self.engine_gib = 0.0
         """The most GPU memory that torch has held in any engine rank."""
@@ -37,12 +37,12 @@ class Syncer:
 
         That shows every engine parameter to be written, with the right tensor, in the right place.
         """
-        rollout = self._rollout
+        replicas = self._replicas
         self._links.connect()
         with self._residency.syncing(self._counts.version):
-            rollout.wait(rollout.call_now(SyncedReplica.zero))
+            replicas.wait(replicas.call_now(SyncedReplica.zero))
             self._transfer()
-            rollout.wait(rollout.call_now(SyncedReplica.compare_with_disk))
+            replicas.wait(replicas.call_now(SyncedReplica.compare_with_disk))
 
     def sync(self) -> None:
         with self._residency.syncing(self._counts.version):
@@ -59,19 +59,24 @@ class Syncer:
         if residency.engines is Engines.ASLEEP and residency.version == self._counts.version:
             self.sync()
 
+    def call_off(self) -> None:
+        """After a failure, free actor ranks that are still in a sync, so that they can save."""
+        if self._residency.engines is Engines.SYNCING:
+            self._links.cut()
+
     def _transfer(self) -> None:
-        actor, rollout, counts, first = self._actor, self._rollout, self._counts, self._next_stamp
+        actor, replicas, counts, first = self._actor, self._replicas, self._counts, self._next_stamp
         self._next_stamp += len(self._links.buckets)
         updates = counts.updates["actor"]
         received: list[Call[float | str]] = [
-            Call(info, "sync", then=self._cut_if_broken) for info in rollout.members
+            Call(info, "sync", then=self._cut_if_broken) for info in replicas.members
         ]
         for call in received:
-            rollout.send(call, SyncedReplica.sync, counts.version, first, updates)
+            replicas.send(call, SyncedReplica.sync, counts.version, first, updates)
         sent = actor.call_now(Sender.send, first)
         if any(actor.wait(sent)):
             self._links.cut()
-        peaks = rollout.wait(received)
+        peaks = replicas.wait(received)
         if deaths := [call.lost for call in received if call.lost]:
             raise SyncBroken(deaths[0].summary) from deaths[0]
         calls: list[Call] = [*sent, *received]

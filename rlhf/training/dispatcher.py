@@ -18,7 +18,7 @@ W_co = TypeVar("W_co", bound=Worker, covariant=True)
 class BatchDispatcher(Generic[W_co]):
     def __init__(self, group: WorkerGroup[W_co], ranks: list[Coordinates], plan: Plan) -> None:
         """`ranks` is what they reported."""
-        self.group, self._ranks, self._streams = group, ranks, plan.overlap
+        self.group, self._ranks, self._overlap = group, ranks, plan.overlap
         self._annotating: list[Call[float]] = []
         self._reporters = {own.data_rank: rank for rank, own in enumerate(ranks) if own.reports}
         self._layout = len(self._reporters), plan.memory.micro_batch_tokens, not ranks[0].why_padded
@@ -68,7 +68,7 @@ class BatchDispatcher(Generic[W_co]):
         """Keep the samples for `flush`. While generation goes on, send the rounds that are full."""
         waiting = self._waiting[backward]
         waiting += [sequence for sequence in sequences_of(batch) if sequence.size.live]
-        if not self._streams:
+        if not self._overlap:
             return
         shares, self._waiting[backward] = packing.full_rounds(waiting, *self._layout)
         if shares[0]:

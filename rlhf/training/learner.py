@@ -87,7 +87,7 @@ class Learner:
         masked = self.config.algorithm.mask_truncated
         batch = [s for s in batch if s.live and not (masked and s.finish_reason == "length")]
         self._given += batch
-        if self.algorithm.updates == 1:
+        if self.algorithm.updates_per_step == 1:
             self._feed(batch)
 
     def update(self) -> dict[str, float]:
@@ -99,7 +99,7 @@ class Learner:
         given, self._given = self._given, []
         seen: dict[str, list[float]] = defaultdict(list)
         for number, minibatch in enumerate(self._minibatches(given)):
-            if self.algorithm.updates > 1:
+            if self.algorithm.updates_per_step > 1:
                 self._feed(minibatch)
             for name, value in self._step(minibatch, number).items():
                 seen[name].append(value)
@@ -127,7 +127,7 @@ class Learner:
             dispatcher.learn([s for s in batch if idle and not s.advantage], self.kl_coef, False)
 
     def _minibatches(self, given: Batch) -> list[Batch]:
-        if self.algorithm.updates == 1:
+        if self.algorithm.updates_per_step == 1:
             return [given] if given else []
         rng = random.Random(f"{self.config.run.seed} {self.version}")
         ordered, count = sorted(given, key=lambda s: s.id), self.config.algorithm.minibatches
@@ -163,7 +163,7 @@ class Learner:
 
     def _lr(self, role: str, number: int) -> float:
         """The actor's schedule starts when the critic's warm-up ends."""
-        config, each = self.config, self.algorithm.updates
+        config, each = self.config, self.algorithm.updates_per_step
         late = config.critic.warmup_steps if role == "actor" and "critic" in self.updates else 0
         factor = lr_factor(
             config.actor.schedule,

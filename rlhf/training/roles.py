@@ -18,6 +18,7 @@ from rlhf.checkpoints.saver import Saveable
 from rlhf.checkpoints.shard_files import Listing, ShardFile
 from rlhf.config.schema import Config
 from rlhf.models import Source
+from rlhf.payloads import fetch
 from rlhf.planning.plan import Plan
 from rlhf.runtime.host import WorkerInfo, stores_part
 from rlhf.samples import Part, Payload, Sample, live_fields, sequences_of
@@ -34,7 +35,7 @@ class Reference(Worker):
 
 
 class Trained(Worker, Saveable):
-    """Accumulates the gradients of summed losses; `step` divides them once."""
+    """A rank that learns. It adds up the gradients of summed losses; `step` divides them once."""
 
     def __init__(self, info: WorkerInfo, config: Config, plan: Plan, source: Source) -> None:
         super().__init__(info, config, plan, source)
@@ -140,14 +141,15 @@ class Actor(Trained, Sender):
         A sample's sequences count as one, in their order. Whitening is over all ranks' samples.
         """
         sequences = sequences_of(list(samples))
-        payloads = self.fetch_together(sequences)
+        with self.failing_together():
+            payloads = fetch(sequences)
         unread = iter(payloads)
         joined = [_joined(list(itertools.islice(unread, len(s.sizes)))) for s in samples]
         arrays = [{name: torch.from_numpy(a).double() for name, a in j.items()} for j in joined]
         groups, scores = [s.group for s in samples], [s.reward for s in samples]
-        found = self.algorithm.token_advantages(
-            groups, scores, arrays, kl_coef, self.sum_over_ranks
-        )
+        with self.failing_together():  # It runs the user's estimator.
+            found = self.algorithm.token_advantages(groups, scores, arrays, kl_coef)
+        found = self.algorithm.whitened(found, self.sum_over_ranks)
         names = found[0] if found else ()
         flat = {name: torch.cat([own[name] for own in found]).float().numpy() for name in names}
         means = [float(own["advantages"].mean().nan_to_num()) for own in found]

@@ -1,7 +1,9 @@
 """What every rank of the actor, critic and reference does: join its group, and run passes."""
 
+import contextlib
 import itertools
 import os
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Literal
 
@@ -11,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rlhf.config.schema import Config
-from rlhf.errors import SamplesLost
+from rlhf.errors import SamplesLost, on_all_ranks
 from rlhf.models import Source
 from rlhf.payloads import fetch
 from rlhf.planning.nodes import GIB
@@ -20,7 +22,7 @@ from rlhf.planning.plan import Plan
 from rlhf.runtime import allocator, stores
 from rlhf.runtime.host import WorkerInfo, stores_part
 from rlhf.runtime.residency import Swappable
-from rlhf.samples import Part, Payload, Sequence
+from rlhf.samples import Part, Sequence
 from rlhf.training.backends import BackendSetup, Coordinates, MicroBatch, ModelSpec, start_backend
 from rlhf.training.packing import Share
 
@@ -38,7 +40,7 @@ class Worker(Swappable):
 
     def listen(self) -> stores.Address:
         """On the first rank, open the rendezvous that `start` needs."""
-        self._store, address = stores.open_store(self.info.host, self._timeout_s)
+        self._store, address = stores.open_store(self.info.listen_on, self._timeout_s)
         return address
 
     def start(self, address: stores.Address) -> Coordinates:
@@ -72,19 +74,20 @@ class Worker(Swappable):
         return self.peak_gib(), split_part(list(itertools.chain(*share)), {field: flat})
 
     def micro_batches(self, share: Share) -> list[MicroBatch]:
-        payloads = iter(self.fetch_together(list(itertools.chain(*share))))
+        with self.failing_together():
+            payloads = iter(fetch(list(itertools.chain(*share))))
         return [MicroBatch(own, list(itertools.islice(payloads, len(own)))) for own in share]
 
-    def fetch_together(self, sequences: list[Sequence]) -> list[Payload]:
-        """If one rank's samples are lost, all ranks raise, and so stay fit to save."""
+    @contextlib.contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """If the block raises on one rank, all ranks raise, and so stay in step and fit to save."""
         try:
-            payloads = fetch(sequences)
-        except SamplesLost:
+            yield
+        except Exception as error:
             self.sum_over_ranks(torch.ones(()))
-            raise
+            raise on_all_ranks(error) from error.__cause__
         if self.sum_over_ranks(torch.zeros(())):
-            raise SamplesLost
-        return payloads
+            raise on_all_ranks(SamplesLost())
 
     def sum_over_ranks(self, own: Tensor) -> Tensor:
         """From host memory, to host memory."""

@@ -70,7 +70,8 @@ def test_advantages_from_token_rewards(case, whiten):
         {"rollout_logprobs": r, "old_logprobs": 0 * r, "reference_logprobs": r, "old_values": v}
         for r, v in zip(rewards, live(case, "values") if is_gae else rewards, strict=True)
     ]
-    found = Algorithm(config).token_advantages([0] * len(arrays), [0] * len(arrays), arrays, 1.0)
+    algorithm, zeros = Algorithm(config), [0] * len(arrays)
+    found = algorithm.whitened(algorithm.token_advantages(zeros, zeros, arrays, 1.0))
     name = "advantages" if whiten else "raw_advantages" if is_gae else "returns"
     close(torch.cat([sample["advantages"] for sample in found]), flat(case, name, "expected"))
     if is_gae:
@@ -83,7 +84,9 @@ def test_advantages_from_scores(case):
     config = AlgorithmConfig(advantage="dr_grpo" if whiten else case["function"], whiten=whiten)
     arrays = [{"rollout_logprobs": torch.zeros(n, dtype=torch.float64)} for n in counts(case)]
     given = case["inputs"]
-    found = Algorithm(config).token_advantages(given["groups"], given["scores"], arrays, 0.0)
+    algorithm = Algorithm(config)
+    found = algorithm.token_advantages(given["groups"], given["scores"], arrays, 0.0)
+    found = algorithm.whitened(found)
     close(torch.cat([s["advantages"] for s in found]), flat(case, "advantages", "expected"))
 
 

@@ -53,12 +53,12 @@ def test_dead_workers_are_replaced_and_the_run_is_the_same(train):
 @slow
 def test_a_silent_nodes_replica_moves_to_a_spare_or_is_done_without(small, tmp_path):
     head = {"num_cpus": 2, "_system_config": nodes.QUICK_NOTICE}
-    settings = "placement=split", "run.steps=4", "actor.backend=fsdp", f"{LOOPS}:silent_nodes"
+    settings = "placement=split", "run.steps=5", "actor.backend=fsdp", f"{LOOPS}:silent_nodes"
     with nodes.on_loopback(head, *[{"num_cpus": 1}] * 3) as address:
         settings += f"cluster.address={address}", "cluster.env.GLOO_SOCKET_IFNAME=lo"
         try:  # The reference fills the head, which the run cannot lose.
             more = "algorithm.kl_coef=0.1", "reference.bundles=[1]", "rollout.bundles=[2,3]"
-            result = nodes.train(tmp_path, *small, *settings, *TWO_REPLICAS, *more)
+            result = nodes.train(tmp_path, *small, *settings, *TWO_REPLICAS, *more, expect=1)
         finally:
             for pid in "".join(path.read_text() for path in tmp_path.glob("frozen")).split():
                 with contextlib.suppress(ProcessLookupError):
@@ -67,6 +67,7 @@ def test_a_silent_nodes_replica_moves_to_a_spare_or_is_done_without(small, tmp_p
     assert re.fullmatch(r"Lost node .*: rollout replica 1 .* Replacing it on a spare node", moved)
     assert re.fullmatch(r"Lost node .*: rollout replica 0 .* with 1 of 2 replicas", dropped)
     assert [row["rollout/logprob_gap"] < 1e-4 for row in result.steps] == [True] * 4
+    assert "error: actor rank 0" in result.output and "KeyError: 'its own" in result.output
 
 
 @pytest.mark.long
@@ -75,6 +76,14 @@ def test_lost_samples_cost_no_finished_step_with_several_ranks(train):
     (warning,) = warnings_of(result)
     assert "some samples of this step are lost. Restarting" in warning
     assert "checkpoints/step-2" in result.output and len(result.steps) == 3
+
+
+def test_an_estimator_that_fails_on_one_rank_costs_no_finished_step(train):
+    estimator = f"algorithm.advantage={harness.PLUGINS}/maths.py:fails_in_step_3"
+    settings = "actor.ranks=2", "algorithm.whiten=true", "data.prompts_per_step=4", "run.steps=9"
+    result = train(*settings, estimator, expect=1)
+    assert "actor rank 1" in result.output and "must give one finite number" in result.output
+    assert f"Stopped after step {len(result.steps)}, saved" in result.output
 
 
 @slow

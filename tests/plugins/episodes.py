@@ -54,3 +54,12 @@ async def with_summaries(prompt, generate):
         played.append(Trajectory(played[-1].ids[-3:]))
         played[-1].add_reply(await generate(played[-1].context, max_new_tokens=5))
     return played
+
+
+async def longer_then_shorter(prompt, generate):
+    """The first context ends 2 short of the limit. The second has more tokens, and more room."""
+    played = [Trajectory(prompt.ids + [5] * 9), Trajectory([5])]
+    for trajectory, padding in zip(played, (0, 13), strict=True):
+        trajectory.add_reply(await generate(trajectory.context, max_new_tokens=1))
+        trajectory.add_observation([5] * padding)
+    return played

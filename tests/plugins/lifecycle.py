@@ -58,7 +58,7 @@ def deaths(run):
 
     def in_step(step):
         if step == 4 and once(run, "actor"):
-            run._parts.saver.finish()
+            run._components.saver.wait()
             os.kill(run.actor.wait(run.actor.call(pid))[-1], signal.SIGKILL)
 
     loop(run, before_step, in_step)
@@ -84,6 +84,8 @@ def silent_nodes(run):
             run.replicas.handles[1].call.remote(freeze)
         if step == 3:
             in_next_sync(run, run.replicas.members[0], freeze_node)
+        if step == 5:  # The lost nodes must not get the blame.
+            run.actor.wait(run.actor.call(lambda worker: {}["its own bug"]))
 
     loop(run, before_step)
 
@@ -102,6 +104,17 @@ def samples_lost(run):
             run.learn(run.advantages(run.annotate(batch)))
         run.update()
         run.sync()
+
+
+def update_each_batch(run):
+    """Refills are made while the actor is a version ahead of the replicas."""
+    for step in run.steps():
+        for batch in run.rollout.batches(step):
+            run.learn(run.advantages(run.annotate(batch)))
+            run.update()
+            while run.rollout._running:
+                run.actor.wait(run.actor.call(pid))
+            run.sync()
 
 
 def busy_actor(run):
@@ -267,7 +280,7 @@ def signalled_twice(run):
             run.learn(run.advantages(run.annotate(batch)))
         run.update()
         if step == 2:
-            run._parts.saver.finish()
+            run._components.saver.wait()
             signal.raise_signal(signal.SIGTERM)
             signal.raise_signal(signal.SIGINT)
         run.sync()
@@ -324,7 +337,7 @@ def disk_fills(run):
 
     def before_step(step):
         if step == 2:
-            run._parts.saver.finish()
+            run._components.saver.wait()
             run.actor.wait(run.actor.call(limit_files))
 
     loop(run, before_step)

@@ -31,7 +31,7 @@ def masters(worker):
 
 
 def set_budget(run, tokens):
-    learner = run._parts.learner
+    learner = run._components.learner
     for dispatcher in filter(None, (learner.actor, learner.critic, learner.reference)):
         dispatcher._layout = (dispatcher._layout[0], tokens, dispatcher._layout[2])
 
@@ -85,7 +85,7 @@ def last_logprobs(run):
     """The standard loop; then one sample's log-probs under the trained actor and its base."""
     loop.train(run)
     sample = run.rollout.generated.kept[0]
-    run._parts.learner.actor.annotate([sample], "old_logprobs")
+    run._components.learner.actor.annotate([sample], "old_logprobs")
     (payload,) = fetch(sequences_of(run.annotate([sample])))
     record = tokens(payload) | {"actor": payload["old_logprobs"].tolist()}
     record["base"] = payload["reference_logprobs"].tolist()

@@ -40,7 +40,7 @@ async def skip_in_loader(replica, part):
 
 
 async def tamper(replica, fault):
-    group = replica.engine._receiver.group
+    group = replica.engine._receiver.update_group
     group.__dict__.pop("broadcast", None)
     deliver = group.broadcast
 
@@ -91,10 +91,10 @@ def each_fault(run):
     )
     calls, watched = run.actor.cluster.calls, []
     watch, calls.watch = calls.watch, lambda *args: watched.append(args[1].name) or watch(*args)
-    run._parts.syncer.sync()
-    errors["calls"] = sorted(watched), len(run._parts.syncer._links.buckets)
+    run._components.syncer.sync()
+    errors["calls"] = sorted(watched), len(run._components.syncer._links.buckets)
     calls.watch = watch
-    expect_error("changed weights", run._parts.syncer.prove)
+    expect_error("changed weights", run._components.syncer.prove)
     run.sync()
     torch.save(errors, f"{run.config.run.dir}/errors.pt")
     one_step(run, next(steps))

@@ -47,6 +47,23 @@ def test_async_dapo_loses_and_mixes_up_nothing(train, monkeypatch):
     assert [row["rollout/staleness_max"] for row in result.steps] == [0, 1, 2, 2, 2, 2]
 
 
+def test_refills_may_fall_between_an_update_and_its_sync(train):
+    settings = "algorithm=dapo", "placement=split", "actor.micro_batch_tokens=40"
+    loop = f"run.loop={PLUGINS}/lifecycle.py:update_each_batch"
+    result = train(
+        *settings,
+        loop,
+        f"reward.function={PLUGINS}/rewards.py:by_row",
+        f"{EPISODES}:slow_first_row",
+    )
+    assert sum(row.get("rollout/filtered_groups", 0) for row in result.steps) > 1
+
+
+def test_the_overlong_penalty_is_for_the_context_nearest_its_limit(train):
+    result = train(f"{EPISODES}:longer_then_shorter", "algorithm.overlong_buffer=4", "run.steps=1")
+    assert {sample["scores"]["overlong"] for sample in result.samples(1)} == {-0.5}
+
+
 @given(st.integers(1, 3000), st.integers(1, 16))
 def test_replicas_get_even_shares_in_few_calls(prompts, replicas):
     jobs = deal(list(range(prompts)), replicas)

@@ -56,7 +56,7 @@ class Coordinates:
 
 @dataclass
 class MicroBatch:
-    """One with no sequences is a filler, which keeps a rank in step with the others."""
+    """The input of one pass. An empty one is a filler, which keeps a rank in step."""
 
     sequences: list[Sequence]
     payloads: list[Payload]

@@ -23,13 +23,13 @@ from rlhf.training.backends import (
 )
 from rlhf.training.backends.hf import inputs, lora, self_check
 from rlhf.training.backends.hf.network import Network, Policy, ValueModel
-from rlhf.training.backends.hf.sharding import Backend, Frozen, Setup, trainable
+from rlhf.training.backends.hf.sharding import FrozenSharding, Sharding, ShardingSetup, trainable
 from rlhf.training.backends.hf.whole import Whole
 from rlhf.training.stash import Stash
 
 
 class HfBackend(TrainBackend):
-    sharding: Backend
+    sharding: Sharding
     """Only a trained model has it."""
 
     def __init__(self, setup: BackendSetup) -> None:
@@ -60,9 +60,9 @@ class HfBackend(TrainBackend):
             return ValueModel(model)
         return Policy(model, config.rollout.temperature, setup.plan.compile)
 
-    def _shard(self, setup: BackendSetup) -> Frozen:
+    def _shard(self, setup: BackendSetup) -> FrozenSharding:
         config = setup.config
-        how = Setup(
+        how = ShardingSetup(
             config.actor, self._device, DTYPES[setup.plan.dtype], setup.plan.memory.local_sum
         )
         if setup.model.trained:

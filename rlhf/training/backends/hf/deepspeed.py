@@ -14,11 +14,18 @@ from rlhf.checkpoints.pieces import Piece, RankState, from_flat
 from rlhf.planning.footprint import REDUCE_BUCKET, can_sum_locally
 from rlhf.training.backends.hf.gradient_sum import GradientSum
 from rlhf.training.backends.hf.network import Network
-from rlhf.training.backends.hf.sharding import STATE, Setup, adamw, moments, set_steps, start_adam
+from rlhf.training.backends.hf.sharding import (
+    STATE,
+    ShardingSetup,
+    adamw,
+    moments,
+    set_steps,
+    start_adam,
+)
 
 
 class Trainer:
-    def __init__(self, network: Network, setup: Setup) -> None:
+    def __init__(self, network: Network, setup: ShardingSetup) -> None:
         os.environ["DS_ACCELERATOR"] = setup.device.type  # Read at import.
         import deepspeed
 
@@ -123,7 +130,7 @@ class Trainer:
         return [*self._masters, *moments(self._adam), *gradients]
 
 
-def _config(setup: Setup, trained: int) -> dict[str, Any]:
+def _config(setup: ShardingSetup, trained: int) -> dict[str, Any]:
     actor = setup.config
     zero: dict[str, Any] = {
         "stage": actor.zero_stage,

@@ -18,11 +18,18 @@ from torch.distributed.tensor import DTensor
 
 from rlhf.checkpoints.pieces import Piece, RankState
 from rlhf.training.backends.hf.network import Network
-from rlhf.training.backends.hf.sharding import STATE, Setup, adamw, moments, set_steps, start_adam
+from rlhf.training.backends.hf.sharding import (
+    STATE,
+    ShardingSetup,
+    adamw,
+    moments,
+    set_steps,
+    start_adam,
+)
 
 
 class Sharded:
-    def __init__(self, network: Network, setup: Setup, offload: bool) -> None:
+    def __init__(self, network: Network, setup: ShardingSetup, offload: bool) -> None:
         self._network, self._setup = network, setup
         size = setup.config.shard_size or dist.get_world_size()
         copies = dist.get_world_size() // size
@@ -53,7 +60,7 @@ class Sharded:
 
 
 class Trainer(Sharded):
-    def __init__(self, network: Network, setup: Setup) -> None:
+    def __init__(self, network: Network, setup: ShardingSetup) -> None:
         super().__init__(network, setup, setup.config.offload)
         self._adam = adamw(network, setup.config)
         self._trained = [p for p in self._parameters.values() if p.requires_grad]

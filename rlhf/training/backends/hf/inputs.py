@@ -15,7 +15,7 @@ from rlhf.training.transfer import upload
 
 @dataclass
 class Row:
-    """One sample."""
+    """One sequence."""
 
     ids: np.ndarray
     mask: np.ndarray

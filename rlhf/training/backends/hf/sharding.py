@@ -17,7 +17,7 @@ STATE = ("weight", "exp_avg", "exp_avg_sq")
 
 
 @dataclass(frozen=True)
-class Setup:
+class ShardingSetup:
     config: ActorConfig
     device: torch.device
     dtype: torch.dtype
@@ -25,7 +25,7 @@ class Setup:
     """The plan's `Memory.local_sum`."""
 
 
-class Frozen(Protocol):
+class FrozenSharding(Protocol):
     def __call__(self, *args: Any) -> tuple[Tensor, ...]:
         """The network's forward pass."""
 
@@ -36,7 +36,7 @@ class Frozen(Protocol):
         """The rest of what this rank holds between steps."""
 
 
-class Backend(Frozen, Protocol):
+class Sharding(FrozenSharding, Protocol):
     def backward(self, loss: Tensor) -> None:
         """Add the gradient of a summed loss, in fp32."""
 
@@ -56,7 +56,7 @@ class Backend(Frozen, Protocol):
         """After a load, set Adam's step count, and derive the weights that passes use."""
 
 
-def trainable(network: Network, setup: Setup) -> Backend:
+def trainable(network: Network, setup: ShardingSetup) -> Sharding:
     path = f"{__package__}.{setup.config.backend}:Trainer"
     return pkgutil.resolve_name(path)(network, setup)
 

@@ -5,11 +5,11 @@ from typing import Any
 from torch import Tensor
 
 from rlhf.training.backends.hf.network import Network
-from rlhf.training.backends.hf.sharding import Setup
+from rlhf.training.backends.hf.sharding import ShardingSetup
 
 
 class Whole:
-    def __init__(self, network: Network, setup: Setup) -> None:
+    def __init__(self, network: Network, setup: ShardingSetup) -> None:
         self._network = network.to(setup.device)
 
     def __call__(self, *args: Any) -> tuple[Tensor, ...]:
