@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from rlhf.checkpoints.pieces import Box, Piece, Shape, box_at, within
-from rlhf.errors import Damaged
+from rlhf.errors import Damaged, RunError
 
 Listing = dict[str, dict[str, int]]
 """What state.json records of each file, by its name."""
@@ -68,7 +68,9 @@ def write(url: str, shapes: dict[str, Shape], pieces: list[Piece]) -> dict[str, 
     }
     sums = (_checksums(a.data.cast("B"), _block_bytes(a.nbytes)) for a in arrays.values())
     arrays[CHECKSUMS] = np.fromiter(itertools.chain.from_iterable(sums), np.uint32)
-    entries: dict[str, object] = {"__metadata__": {"shapes": json.dumps(shapes)}}
+    # With this in the header, whose CRC state.json has, a file of another step does not pass.
+    content = str(zlib.crc32(arrays[CHECKSUMS].data))
+    entries: dict[str, object] = {"__metadata__": {"shapes": json.dumps(shapes), "crc32": content}}
     end = 0
     for name, array in arrays.items():
         dtype, span = "U32" if name == CHECKSUMS else "F32", [end, end := end + array.nbytes]
@@ -161,8 +163,8 @@ class Reader:
                     data = os.pread(file.fileno(), end - start, start)
             else:
                 data = self._filesystem.cat_file(self._path, start=start, end=end)
-        except FileNotFoundError:
-            raise Damaged(f"{self._name} is missing") from None
+        except FileNotFoundError:  # The driver has just seen it, so it is not damaged.
+            raise RunError(f"{self._file.url} cannot be seen from here") from None
         if len(data) != end - start:
             raise Damaged(f"{self._name} is shorter than it says")
         return data

@@ -137,7 +137,7 @@ def _attempt(
         if resumed and resumed.state["step"] == config.run.steps:  # This start trains nothing.
             shown = starts.config_of(resumed, folder) or shown
         first = resumed.state["step"] + 1 if resumed else 0
-        reporter = Reporter(folder, config.run.steps, config.run.loggers, shown, first)
+        reporter = Reporter(folder, config.run.steps, config.run.loggers, shown, first, not resumed)
         cleanup.enter_context(reporter)
         store = folders.store_of(config, folder)
         context = Context(
@@ -173,6 +173,7 @@ def _train(context: Context, resumed: Checkpoint | None) -> list[Path]:
     steps = Steps(config, components, facts)
     if resumed:
         steps.restore(resumed)
+        context.reporter.open()  # Only a checkpoint that has loaded may cut the records back.
     try:
         task.loop(Run(config, components, steps))
         steps.close()

@@ -29,29 +29,38 @@ class Reporter:
         loggers: list[str],
         config: dict[str, Any],
         first_step: int = 0,
+        opened: bool = True,
     ) -> None:
-        """`config` holds no secrets. What `folder` has from `first_step` on is discarded."""
+        """`config` holds no secrets. If not `opened`, it can only print until `open` is called."""
         check_loggers(loggers)
+        self._folder, self._steps, self._first_step = folder, steps, first_step
+        self._logger_names, self._config = loggers, config
+        self._last: Metrics = {}
+        self._ending = "finished"
+        self._dead_ends = DeadEnds(config)
+        self._loggers: dict[str, Logger] = {}
+        with ExitStack() as self._closing:
+            self._display = Display(steps, first_step)
+            self._closing.callback(self._display.close)
+            if opened:
+                self.open()
+            self._closing = self._closing.pop_all()
+
+    def open(self) -> None:
+        """Begin the records. What the folder has from `first_step` on is discarded."""
+        folder, first_step = self._folder, self._first_step
         self._metrics = StepLog(folder / "metrics.jsonl", first_step)
         self._spans = StepLog(folder / "timeline.jsonl", first_step)
         self._samples = SampleFiles(folder / "samples", "step", first_step)
         self._replies = SampleFiles(folder / "samples", "val", first_step)
-        self._last: Metrics = {}
-        self._ending = "finished"
-        self._dead_ends = DeadEnds(config)
-        self._report = Report(folder, steps, config)
+        self._report = Report(folder, self._steps, self._config)
         self._read_back()
         self._write_report()
-        self._loggers: dict[str, Logger] = {}
-        with ExitStack() as stack:
-            self._display = Display(steps, first_step)
-            stack.callback(self._display.close)
-            stack.callback(self._close_loggers)
-            stack.callback(lambda: self._write_report(self._ending))
-            for name in dict.fromkeys(loggers):
-                self._loggers[name] = open_logger(name, folder, config, first_step)
-                self.say(f"{name}: {self._loggers[name].where}")
-            self._closing = stack.pop_all()
+        self._closing.callback(self._close_loggers)
+        self._closing.callback(lambda: self._write_report(self._ending))
+        for name in dict.fromkeys(self._logger_names):
+            self._loggers[name] = open_logger(name, folder, self._config, first_step)
+            self.say(f"{name}: {self._loggers[name].where}")
 
     def __enter__(self) -> "Reporter":
         return self

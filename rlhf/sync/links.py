@@ -1,6 +1,5 @@
 """Connects the actor's ranks to the replicas' ranks, by the transport that the plan gives each."""
 
-import contextlib
 from collections import Counter
 from dataclasses import replace
 from typing import Any
@@ -74,8 +73,7 @@ class Links:
         self._end_relays()
         if address := self._rendezvous:
             self._rendezvous = None
-            with contextlib.suppress(RuntimeError):  # The actor's first rank may be gone too.
-                update_group.cancel(address)
+            update_group.cancel(address)
 
     def _end_relays(self) -> None:
         while self._relays:

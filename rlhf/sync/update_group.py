@@ -1,6 +1,8 @@
 """The model-update group. It stands apart from torch's default group, which is the trainer's own
 on one side and the engine's on the other."""
 
+import contextlib
+import threading
 import time
 from datetime import timedelta
 from typing import Any
@@ -52,5 +54,13 @@ class UpdateGroup:
 
 
 def cancel(address: stores.Address) -> None:
-    """From outside the group, end the broadcast that its ranks are stuck in."""
-    stores.join_store(address, 10).set(CANCELLED, "")
+    """From outside the group, end the broadcast that its ranks are stuck in.
+
+    It does not wait: the store's own node may be silent, and no timeout covers that.
+    """
+
+    def tell() -> None:
+        with contextlib.suppress(RuntimeError):  # The first rank is gone, and so is its store.
+            stores.join_store(address, 10).set(CANCELLED, "")
+
+    threading.Thread(target=tell, daemon=True).start()

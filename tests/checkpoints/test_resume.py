@@ -229,7 +229,11 @@ def state_of(folder, step):
 @pytest.mark.parametrize(
     "layouts",
     [
-        ["actor.backend=fsdp actor.ranks=2", "actor.zero_stage=3"],
+        [
+            "actor.backend=fsdp actor.ranks=2",
+            "actor.ranks=3 actor.deepspeed.zero_optimization.round_robin_gradients=true",
+            "actor.zero_stage=3",
+        ],
         pytest.param(
             [
                 "actor.zero_stage=3 actor.ranks=2",

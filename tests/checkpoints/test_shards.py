@@ -80,6 +80,16 @@ def test_a_flipped_bit_anywhere_in_a_file_is_found(tmp_path):
         store.read(str(path.parent))
 
 
+def test_a_file_of_another_step_is_found(tmp_path):
+    ours, theirs = (tmp_path / name for name in "ab")
+    for folder in (ours, theirs):
+        folder.mkdir()
+    files, others = (publish(f, split(torch.randn(5, 31), 0, 1, 2, 1)[0]) for f in (ours, theirs))
+    Path(files[1].url).write_bytes(Path(others[1].url).read_bytes())
+    with pytest.raises(Damaged, match=r"actor-1\.safetensors"):
+        shards.load(files, split(torch.zeros(5, 31), 0, 1, 1, 1)[0][0])
+
+
 def test_a_gap_and_another_model_are_refused(tmp_path):
     first, _ = split(torch.randn(4, 4), 0, 2, 1, 1)[0]
     files = publish(tmp_path, [first, first])

@@ -1,6 +1,7 @@
 """DeepSpeed ZeRO 2 and 3."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -100,12 +101,24 @@ class Trainer:
         if self._sharded:
             group, first, count = self._zero.grad_position[self._zero.get_param_id(parameter)]
             start = count * dist.get_rank(parameter.ds_process_group)
-        elif mapping := parameter._hp_mapping:
-            group, start = mapping.param_group_index, mapping.lp_fragment_address.start
-            first, count = mapping.hp_fragment_address.start, mapping.hp_fragment_address.numel
         else:
-            return None
+            group, offset = self._flat_places[parameter]
+            size = int(self._zero.partition_size[group])
+            offset -= size * dist.get_rank(self._zero.real_dp_process_group[group])
+            first, start = max(offset, 0), max(-offset, 0)
+            if (count := min(offset + parameter.numel(), size) - first) <= 0:
+                return None
         return self._masters[group], slice(first, first + count), start
+
+    @functools.cached_property
+    def _flat_places(self) -> dict[Tensor, tuple[int, int]]:
+        """Each parameter's group and offset. `_hp_mapping` is wrong under round_robin_gradients."""
+        groups = self._zero.round_robin_bit16_groups, self._zero.round_robin_bit16_offsets
+        return {
+            parameter: (group, offset)
+            for group, own in enumerate(zip(*groups, strict=True))
+            for parameter, offset in zip(*own, strict=True)
+        }
 
     def restored(self, updates: int) -> None:
         set_steps(self._adam, updates)
