@@ -73,6 +73,20 @@ def test_three_and_three_steps_equal_six(train, unbroken, tmp_path):
     assert left == {"step-1": ["notes.txt"], "step-5": whole, "step-6": whole}
 
 
+def test_records_stay_if_no_checkpoint_loads(train, unbroken, tmp_path):
+    folder = shutil.copytree(unbroken.folder, tmp_path / "run")
+    for state in folder.glob("checkpoints/*/state.json"):
+        if state.parent.name != "step-2":
+            state.unlink()
+    shard = folder / "checkpoints/step-2/actor-0.safetensors"
+    data = bytearray(shard.read_bytes())
+    data[len(data) // 2] ^= 1
+    shard.write_bytes(data)
+    refused = train(*SIX, expect=2)
+    assert "Every checkpoint" in refused.output
+    assert (refused.metrics, refused.samples(6)) == (unbroken.metrics, unbroken.samples(6))
+
+
 def test_a_loop_that_breaks_saves_the_step_that_it_updated(train, unbroken):
     template = "{{ '' }}" + tiny.CHAT_TEMPLATE
     path = unbroken.folder.parent / "template.jinja"
