@@ -41,10 +41,8 @@ class Steps:
     def __init__(self, config: Config, components: Components, facts: dict[str, Any]) -> None:
         """`facts` go into every checkpoint's state."""
         self._config, self._components, self._facts = config, components, facts
-        self._progress, self._calls = (
-            components.progress,
-            components.learner.actor.group.cluster.calls,
-        )
+        self._progress = components.progress
+        self._calls = components.learner.actor.group.cluster.calls
         self._metrics: dict[str, float] = {}
         self._began = time.perf_counter()
         self._progress.end_step(self._state(0))
