@@ -66,7 +66,7 @@ def main(rank, folder):
         )
         policy = network.Policy(model.bfloat16(), 1.0)
         weights[layout] = {name: p.detach().clone() for name, p in policy.named_parameters()}
-        setup = sharding.Setup(ActorConfig(**keys), torch.device("cpu"), torch.bfloat16)
+        setup = sharding.ShardingSetup(ActorConfig(**keys), torch.device("cpu"), torch.bfloat16)
         backends[layout] = sharding.trainable(policy, setup)
         total = 12 * sum(p.numel() for p in weights[layout].values())
         os.makedirs(f"{folder}/{layout}", exist_ok=True)
