@@ -19,15 +19,19 @@ from typing import NoReturn
 
 import psutil
 
-_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 def fork_worker(channel: socket.socket) -> None:
     """Returns only in the worker, which alone keeps `channel` open."""
+    prctl = ctypes.CDLL(None).prctl
+    prctl(_PR_SET_PDEATHSIG, signal.SIGCONT, 0, 0, 0)  # A stopped process could end nothing.
     if keeper := os.fork():
         channel.close()
+        signal.signal(signal.SIGCONT, lambda *_: os.kill(keeper, signal.SIGCONT))
         _exit_like(os.waitpid(keeper, 0)[1])
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    prctl(_PR_SET_PDEATHSIG, signal.SIGCONT, 0, 0, 0)
+    prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     if worker := os.fork():
         channel.close()
         _keep(worker)

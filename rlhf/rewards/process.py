@@ -87,6 +87,7 @@ class Process:
     def kill(self) -> None:
         """End the process, and all that it started."""
         if self.alive:
+            self._child.send_signal(signal.SIGCONT)
             self._child.communicate()  # This closes its input, which the keeper waits for.
         if self._listener is None:
             self._socket.close()
