@@ -181,7 +181,8 @@ def test_children_with_sessions_of_their_own_end_with_a_failed_call(tmp_path, na
     assert asyncio.run(run()) == [True, True]
 
 
-def test_a_stuck_reward_and_its_children_die_with_a_killed_parent(tmp_path):
+@pytest.mark.parametrize("stopped", [False, True])
+def test_a_stuck_reward_and_its_children_die_with_a_killed_parent(tmp_path, stopped):
     pids = tmp_path / "pids"
     script = (
         "from rlhf.rewards import check; from rlhf.samples import Prompt\n"
@@ -191,8 +192,8 @@ def test_a_stuck_reward_and_its_children_die_with_a_killed_parent(tmp_path):
     with subprocess.Popen([sys.executable, "-c", script]) as parent:
         try:
             wait_for(pids.exists)
-            for child in psutil.Process(parent.pid).children():  # As Ray does when a worker ends.
-                child.kill()
+            for child in psutil.Process(parent.pid).children(recursive=stopped):
+                child.suspend() if stopped else child.kill()  # Ray kills them when a worker ends.
         finally:
             parent.kill()
     wait_for(lambda: all(gone(int(pid)) for pid in pids.read_text().split()))
