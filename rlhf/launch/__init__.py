@@ -1,6 +1,7 @@
 """From a config to a finished run: check, plan, start, loop, shut down."""
 
 import contextlib
+import gc
 import json
 import os
 from dataclasses import asdict, replace
@@ -174,6 +175,8 @@ def _train(context: Context, resumed: Checkpoint | None) -> list[Path]:
     if resumed:
         steps.restore(resumed)
         context.reporter.open()  # Only a checkpoint that has loaded may cut the records back.
+    gc.freeze()  # A large step's headers would set off walks over all that the imports made.
+    context.cleanup.callback(gc.unfreeze)
     try:
         task.loop(Run(config, components, steps))
         steps.close()
