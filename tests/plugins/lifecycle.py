@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -115,6 +116,18 @@ def update_each_batch(run):
             while run.rollout._running:
                 run.actor.wait(run.actor.call(pid))
             run.sync()
+
+
+def uneven_jobs(run):
+    """Logs which replica gets each of four jobs, of 3, 1, 1 and 2 samples."""
+    pool, calls = run.rollout.pool, run.replicas.cluster.calls
+    for _ in run.steps():
+        for number, size in enumerate((3, 1, 1, 2)):
+            before = set(calls.open)
+            pool.submit([replace(run.rollout._request(number, 0), samples=size)], "generate")
+            (call,) = calls.open - before
+            run.log({f"job/{number}": call.info.rank})
+        pool.drain()
 
 
 def busy_actor(run):

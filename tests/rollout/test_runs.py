@@ -47,6 +47,12 @@ def test_async_dapo_loses_and_mixes_up_nothing(train, monkeypatch):
     assert [row["rollout/staleness_max"] for row in result.steps] == [0, 1, 2, 2, 2, 2]
 
 
+def test_a_job_goes_to_the_replica_with_the_least_load(train):
+    """A rotation would give 0, 1, 0, 1. Step 2 shows that finished jobs no longer count."""
+    result = train("rollout.replicas=2", f"run.loop={PLUGINS}/lifecycle.py:uneven_jobs")
+    assert [[row[f"job/{n}"] for n in range(4)] for row in result.steps] == [[0, 1, 1, 1]] * 2
+
+
 def test_refills_may_fall_between_an_update_and_its_sync(train):
     settings = "algorithm=dapo", "placement=split", "actor.micro_batch_tokens=40"
     loop = f"run.loop={PLUGINS}/lifecycle.py:update_each_batch"
