@@ -123,7 +123,7 @@ def check(config: Config, models: Models, say: Callable[[str], None]) -> Task:
 
 
 def check_engine(config: Config, plan: Plan) -> None:
-    if plan.engine != "transformers":
+    if plan.engine not in ("transformers", "none"):
         require(plan.engine, f"rollout.engine={config.rollout.engine}", plan.engine)
     if config.sync.ray_backend == "nixl":
         require("nixl", "sync.ray_backend=nixl", "ray-transport")

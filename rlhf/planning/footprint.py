@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from rlhf.config.modes import PAIRED
 from rlhf.config.schema import ActorConfig, Config
 from rlhf.models import Shape
 from rlhf.planning.nodes import GIB
@@ -88,7 +89,8 @@ class Footprint:
     def working(self, role: str, tokens: int, recompute: bool, local_sum: bool) -> float:
         """The peak of a trainer's rank, with micro-batches of `tokens`."""
         config, shape = self.config, self.shapes[role]
-        tokens = min(max(tokens, self.longest), self.step_tokens) // config.actor.sequence_parallel
+        whole = self.longest * (2 if config.algorithm.name in PAIRED else 1)  # Never split.
+        tokens = min(max(tokens, whole), self.step_tokens) // config.actor.sequence_parallel
         layer = tokens * kept_per_token(shape, self.width, self.compiled)
         logits = HEAD_CHUNK[self.device] * (role in ("actor", "reference"))
         head = (8 if self.compiled else 18) * logits + 3 * self.width * tokens * shape.hidden
@@ -122,8 +124,8 @@ class Footprint:
     def engine(self) -> float:
         """One GPU of a replica, without its KV cache."""
         shape, size = self.shapes["actor"], self.config.rollout.tensor_parallel
-        weights = self.width * shape.parameters / size
-        if self.device != "cuda":
+        weights = self.width * shape.parameters / size * bool(self.ranks["rollout"])
+        if self.device != "cuda" or not weights:
             return weights
         prefill = PREFILL_TOKENS * self.width * (6 * shape.hidden + 4 * shape.intermediate / size)
         sampler = 12 * shape.vocabulary * concurrency(self.config, self.ranks["rollout"])
@@ -192,4 +194,4 @@ class Footprint:
         shape = self.shapes["actor"]
         asked = self.config.sync.bucket_mib * 2**20
         largest = self.width * shape.vocabulary * shape.hidden
-        return min(max(asked, largest), self.width * shape.parameters)
+        return min(max(asked, largest), self.width * shape.parameters) * bool(self.ranks["rollout"])

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from rlhf.config.modes import needs_engines
 from rlhf.config.schema import Config
 from rlhf.errors import InputError
 from rlhf.planning.nodes import Node, ShortOfResources
@@ -35,6 +36,7 @@ def lay_out(config: Config, nodes: list[Node], roles: list[str]) -> Layout:
     room = dict(sorted(room.items(), key=lambda item: (-item[1], item[0].address, item[0].id)))
     budget = wanted or sum(room.values())
     actor, replicas = _preset(config, budget if gpu else None, list(room.values()))
+    replicas = replicas if needs_engines(config) else []
     if "actor" not in roles:  # Only the replicas' bundles are needed.
         kept = sorted({bundle for replica in replicas for bundle in replica})
         actor, replicas = list(range(len(kept))), [list(map(kept.index, r)) for r in replicas]
@@ -106,7 +108,7 @@ def _distinct(key: str, bundles: list[int]) -> list[int]:
 
 def _assign(count: int, replicas: list[list[int]], room: dict[Node, int], gpu: bool) -> list[Node]:
     """First fit, with the replicas first, since each must stay on one node."""
-    size = len(replicas[0])
+    size = len(replicas[0]) if replicas else 1
     whole = replicas if size > 1 else []
     placed = {bundle for replica in whole for bundle in replica}
     singles = [[bundle] for bundle in range(count) if bundle not in placed]

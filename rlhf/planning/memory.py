@@ -92,7 +92,8 @@ class _Estimate:
         rollout, shape = self.config.rollout, footprint.shapes["actor"]
         self.token = cache_per_token(shape, rollout.tensor_parallel, footprint.width)
         groups = self.config.data.prompts_per_step * (1 + rollout.max_staleness)
-        self.replies = -(-groups // len(layout.replicas)) * rollout.samples_per_prompt
+        count = len(layout.replicas)
+        self.replies = count and -(-groups // count) * rollout.samples_per_prompt
         """The most that one replica is asked for at once."""
 
     def on_cpus(self, tokens: int, recompute: bool, sleep: bool) -> Memory:
@@ -110,7 +111,7 @@ class _Estimate:
         generating = roles | {role: int(footprint.idle(role)) for role in swapped}
         syncing = roles | {role: int(footprint.syncing(role)) for role in swapped}
         rooms = [(usable - sum(generating[r] for r in on)) / n for on, n in {*self.tenants} if n]
-        cache = self.cache(min(rooms) - fixed - 1)
+        cache = self.cache(min(rooms, default=0) - fixed - 1)
         phases = [(generating, fixed + cache), (syncing, fixed), (roles, footprint.engine_asleep())]
         loads = {
             (on, n): [sum(held[role] for role in on) + n * engine for held, engine in phases]
@@ -147,14 +148,14 @@ class _Estimate:
 
     def cramped(self, memory: Memory) -> bool:
         """Whether the KV cache is so small that leaner training, or sleep, would be faster."""
-        share = 0.1 * self.capacity / max(engines for _, engines in self.tenants)
+        share = 0.1 * self.capacity / max(engines or 1 for _, engines in self.tenants)
         return memory.cache_bytes < min(share, self.cache(self.capacity))
 
     def cache_for(self, replies: int) -> int:
         """Engines store keys in blocks, and keep some of those for themselves."""
         rollout, prompt = self.config.rollout, self.config.data.max_prompt_tokens
-        groups = -(-replies // rollout.samples_per_prompt)
-        return self.token * (groups * prompt + replies * (rollout.max_new_tokens + 32) + 256)
+        groups, spare = -(-replies // rollout.samples_per_prompt), 256 * bool(replies)
+        return self.token * (groups * prompt + replies * (rollout.max_new_tokens + 32) + spare)
 
     def replies_in(self, cache: int) -> int:
         return bisect.bisect(range(1, 2**24), cache, key=self.cache_for)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from rlhf.config.modes import only_evaluates
+from rlhf.config.modes import needs_trainer
 from rlhf.config.schema import ActorConfig, Config, PlacementConfig
 from rlhf.errors import InputError
 from rlhf.models import DTYPES, Shape
@@ -22,6 +22,7 @@ class Plan:
     """`cuda` or `cpu`. GPUs that Ray counts but that have no hardware compute on the CPU."""
     dtype: str
     engine: str
+    """`none` if the samples come from files."""
     transports: list[str]
     """One for each replica; none if the run only evaluates."""
     overlap: bool
@@ -54,7 +55,7 @@ def make_plan(config: Config, nodes: list[Node], shapes: dict[str, Shape]) -> Pl
 
 def _plan(config: Config, nodes: list[Node], shapes: dict[str, Shape]) -> Plan:
     roles = list(shapes)
-    if only_evaluates(config):
+    if not needs_trainer(config):
         config = replace(config, actor=ActorConfig(), placement=PlacementConfig())
         roles = [role for role in roles if role == "reward"]
     _check_heads(config, shapes)
@@ -64,6 +65,7 @@ def _plan(config: Config, nodes: list[Node], shapes: dict[str, Shape]) -> Plan:
     cuda = device == "cuda"
     dtype = config.model.dtype.replace("auto", "bf16" if cuda else "fp32")
     engine = config.rollout.engine.replace("auto", "vllm" if cuda else "transformers")
+    engine = engine if layout.replicas else "none"
     if engine == "transformers" and config.rollout.tensor_parallel > 1:
         raise InputError(
             f"rollout.tensor_parallel={config.rollout.tensor_parallel}: the transformers engine "
@@ -75,7 +77,7 @@ def _plan(config: Config, nodes: list[Node], shapes: dict[str, Shape]) -> Plan:
     ranks["rollout"] = len(layout.replicas)
     footprint = Footprint(config, shapes, ranks, device, DTYPES[dtype].itemsize, compiled)
     memory = memory_model.choose(footprint, layout)
-    overlap = _overlap(config, layout, memory, cuda)
+    overlap = bool(layout.replicas) and _overlap(config, layout, memory, cuda)
     return Plan(layout, memory, device, dtype, engine, transports, overlap, compiled)
 
 

@@ -64,13 +64,12 @@ def as_text(plan: Plan, devices: list[Device] | None = None) -> str:
     turns = "take turns" + " and swap memory" * plan.memory.sleep
     extras = ", recomputed" * plan.memory.gradient_checkpointing + ", compiled" * plan.compile
     extras += ", reduced once an update" * plan.memory.local_sum
-    work = (
-        f"generation and training {'overlap' if plan.overlap else turns}; micro-batches of "
-        f"{plan.memory.micro_batch_tokens} tokens{extras}"
-    )
+    work = f"micro-batches of {plan.memory.micro_batch_tokens} tokens{extras}"
+    if plan.transports:
+        work = f"generation and training {'overlap' if plan.overlap else turns}; {work}"
     lines = [
-        f"Plan: {plan.engine} engine, {plan.dtype} on {plan.device}; "
-        + (work if plan.transports else "evaluation only"),
+        f"Plan: {plan.engine.replace('none', 'no')} engine, {plan.dtype} on {plan.device}; "
+        + (work if "actor" in plan.layout.trainers else "evaluation only"),
         *table,
         *_memory_lines(plan),
         *[f"  Sync proof: {PROOFS}"] * bool(plan.transports),
@@ -82,9 +81,11 @@ def as_text(plan: Plan, devices: list[Device] | None = None) -> str:
 
 def _memory_lines(plan: Plan) -> list[str]:
     memory = plan.memory
-    roles = ", ".join(f"{role} {size / GIB:.1f}" for role, size in memory.role_bytes.items())
+    roles = ", ".join(
+        f"{role} {size / GIB:.1f}" for role, size in memory.role_bytes.items() if size
+    )
     lines = [f"  GiB for one rank of each role: {roles}"]
-    if plan.device == "cuda":
+    if plan.device == "cuda" and plan.layout.replicas:
         lines.append(
             f"  KV cache: {memory.cache_bytes / GIB:.1f} GiB on each of a replica's GPUs, for "
             f"{memory.cache_replies} replies of full length"
