@@ -34,6 +34,8 @@ class StopSignal:
 
     def __exit__(self, *_: object) -> None:
         self._ended.set()
+        if self._received:  # A repeat that is still on its way must not meet another handler.
+            time.sleep(max(self._received_at + REPEAT_S - time.monotonic(), 0))
         for number, handler in self._previous.items():
             signal.signal(number, handler)
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from rlhf.errors import InputError
+from rlhf.errors import InputError, Stopped
 from rlhf.runtime.environment import QUIET, changed
 
 
@@ -43,6 +43,7 @@ def connected(address: str | None) -> Iterator[None]:
     if found := _address(address):
         try:
             _join(found)
+            _stop_on_sigterm()
             yield
         finally:
             ray.shutdown()
@@ -55,6 +56,7 @@ def connected(address: str | None) -> Iterator[None]:
                 _embed(Path(scratch))
             finally:
                 started = set(driver.children()) - others
+            _stop_on_sigterm()
             yield
         finally:
             _shut_down(started)
@@ -78,6 +80,17 @@ def answers(timeout_s: float) -> bool:
 def unblock_sigterm(_: object) -> None:
     """Undo, in a worker, what it inherits from an embedded cluster."""
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
+
+
+def _stop_on_sigterm() -> None:
+    """Ray's own handler would exit with status 15, where a shell expects 143."""
+
+    def stop(number: int, _: object) -> None:
+        signal.signal(number, signal.SIG_IGN)  # `timeout` repeats it, and we must yet shut down.
+        raise Stopped(number)
+
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, stop)
 
 
 def _address(configured: str | None) -> str | None:

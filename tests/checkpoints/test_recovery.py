@@ -175,6 +175,30 @@ def test_a_signal_leaves_nothing_and_only_loopback_is_used(small, tmp_path, numb
         assert (tmp_path / f"checkpoints/step-{last}/state.json").exists()
 
 
+@pytest.mark.parametrize("inside", [True, False])
+def test_a_repeated_sigterm_is_one_stop_however_soon_the_run_ends(tmp_path, inside):
+    """The repeat comes after the stop is over. Without `inside`, there was no run yet to save."""
+    program = f"""
+import contextlib, os, signal, threading, time
+from rlhf.checkpoints.store import Store
+from rlhf.errors import Stopped
+from rlhf.launch.signals import StopSignal
+from rlhf.runtime import connect
+connect._stop_on_sigterm()
+try:
+    with StopSignal(print, Store({str(tmp_path)!r})) if {inside} else contextlib.nullcontext():
+        threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGTERM]).start()
+        os.kill(os.getpid(), signal.SIGTERM)
+except Stopped:
+    print("stopped early")
+time.sleep(0.5)
+print("shut down")
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout.endswith("shut down\n"), done.stderr
+    assert ("stopped early" in done.stdout) != inside
+
+
 @pytest.mark.long
 def test_a_signal_that_also_ends_a_joined_cluster_says_what_was_kept(small, tmp_path):
     with nodes.on_loopback({"num_cpus": 4}) as address:
