@@ -181,7 +181,8 @@ class Steps:
     def _check_gap(self) -> None:
         """Stale samples and cut-off distributions differ from the trainer's for good reasons."""
         rollout, limit = self._config.rollout, self._config.sync.max_logprob_gap
-        comparable = rollout.top_p == 1 and not rollout.top_k and not rollout.max_staleness
+        stale = rollout.max_staleness or self._components.learner.off_policy
+        comparable = rollout.top_p == 1 and not rollout.top_k and not stale
         if limit and comparable and (gap := self._metrics.get("rollout/logprob_gap", 0)) > limit:
             raise RunError(
                 f"The engines' and the actor's log-probs differ by {gap:.3g} on average, above "

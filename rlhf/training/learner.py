@@ -41,6 +41,8 @@ class Learner:
         """Optimizer steps that were applied."""
         self.tokens = 0
         """Prompt and reply tokens given to `learn`."""
+        self.off_policy = False
+        """Whether the last update had samples from weights older than the actor's."""
         self._progress, self._calls = progress, actor.group.cluster.calls
         self._given: Batch = []
         self._peaks: dict[str, float] = {}
@@ -97,6 +99,7 @@ class Learner:
 
     def _update(self) -> dict[str, float]:
         given, self._given = self._given, []
+        self.off_policy = any(sample.version != self.version for sample in given)
         seen: dict[str, list[float]] = defaultdict(list)
         for number, minibatch in enumerate(self._minibatches(given)):
             if self.algorithm.updates_per_step > 1:

@@ -54,10 +54,12 @@ def test_a_job_goes_to_the_replica_with_the_least_load(train):
 
 
 def test_refills_may_fall_between_an_update_and_its_sync(train):
+    """Such samples are off-policy, so their log-prob gap says nothing against the engine."""
     settings = "algorithm=dapo", "placement=split", "actor.micro_batch_tokens=40"
     loop = f"run.loop={PLUGINS}/lifecycle.py:update_each_batch"
     result = train(
         *settings,
+        "sync.max_logprob_gap=0.001",
         loop,
         f"reward.function={PLUGINS}/rewards.py:by_row",
         f"{EPISODES}:slow_first_row",
