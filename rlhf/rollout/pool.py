@@ -107,7 +107,8 @@ class Pool:
     def sync(self) -> None:
         """Give the replicas new weights, replacing those that die before it or during it."""
         if self._residency.engines is Engines.SERVING:  # Otherwise a new engine might not fit.
-            self._find_dead()
+            if self._residency.swaps:  # Only then is a death that the sync finds beyond repair.
+                self._find_dead()
             self._recover()
         try:
             self._weights.sync()
