@@ -4,6 +4,7 @@ import functools
 import hashlib
 import importlib
 import importlib.util
+import inspect
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -37,6 +38,23 @@ def load_function(
     if not callable(function):
         raise InputError(f"{key}={spec}: {where} defines no function {name}")
     return function
+
+
+class Args(dict[str, Any]):
+    """The `args.*` keys, as `args["name"]` or `args.name`."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"args.{name} is not set")
+        return self[name]
+
+
+def with_args(function: Callable[..., Any], args: Mapping[str, Any]) -> Callable[..., Any]:
+    """Give `args.*` to a user's function or class, if it names an `args` argument."""
+    wanted = inspect.signature(function).parameters.get("args")
+    if wanted is None or wanted.kind not in (wanted.POSITIONAL_OR_KEYWORD, wanted.KEYWORD_ONLY):
+        return function
+    return functools.partial(function, args=Args(args))
 
 
 @functools.cache

@@ -15,6 +15,7 @@ from rlhf.config import keys, manual
 from rlhf.config.compose import compose
 from rlhf.config.schema import Config
 from rlhf.errors import InputError
+from rlhf.plugins import with_args
 from rlhf.runtime import environment
 from rlhf.train import main
 
@@ -207,3 +208,11 @@ def test_secrets_are_hidden_and_stay_out_of_the_runtime_env(monkeypatch):
     shown = environment.without_secrets(config)
     assert shown["data"] == config["data"]
     assert list(shown["cluster"]["env"].values()) == ["<hidden>", "http://<hidden>@host", "true"]
+
+
+def test_args_are_free_and_reach_only_functions_that_name_them(tmp_path):
+    (tmp_path / "mine.yaml").write_text("args: {size: 3, deep: {a: 1}}")
+    args = compose([f"recipe={tmp_path}/mine.yaml", "args.deep.b=[x]", "args.rate=0.5"]).args
+    assert args == {"size": 3, "deep": {"a": 1, "b": ["x"]}, "rate": 0.5}
+    assert with_args(lambda x, args: x * args.size + args["rate"], args)(2) == 6.5
+    assert with_args(lambda *args: args, args)(2) == (2,)

@@ -191,7 +191,7 @@ def _presets(choices: dict[str, str]) -> DictConfig:
 
 
 def _assign(tree: DictConfig, name: str, value: Any) -> None:
-    declared = ".".join(name.split(".")[:2])
+    declared = "args" if name.startswith("args.") else ".".join(name.split(".")[:2])
     if declared in (f"{group}.name" for group in GROUPS):
         raise InputError(f"{name}: choose it with {name.removesuffix('.name')}={value}")
     if declared not in _FIELDS or (name != declared and _FIELDS[declared].type != dict[str, Any]):

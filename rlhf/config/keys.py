@@ -22,6 +22,9 @@ def walk(config: Any) -> Iterator[tuple[str, Any, dataclasses.Field[Any]]]:
     """Yield the dotted name, value and declaration of every key."""
     for section in dataclasses.fields(config):
         values = getattr(config, section.name)
+        if not dataclasses.is_dataclass(values):
+            yield section.name, values, section
+            continue
         for field in dataclasses.fields(values):
             yield f"{section.name}.{field.name}", getattr(values, field.name), field
 

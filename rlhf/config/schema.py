@@ -214,3 +214,4 @@ class Config:
     sync: SyncConfig = field(default_factory=SyncConfig)
     run: RunConfig = field(default_factory=RunConfig)
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
+    args: dict[str, Any] = key({}, "Free settings, args.NAME=VALUE, for functions that take `args`")
