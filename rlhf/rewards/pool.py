@@ -6,18 +6,19 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rlhf.config.inputs import RewardConfig
 from rlhf.errors import InputError, RunError
-from rlhf.rewards.process import Process
-from rlhf.rewards.results import Outcome, failures, timed_out
+from rlhf.processes.pool import Clock, Process, ProcessPool
+from rlhf.processes.worker import Failure
+from rlhf.rewards.results import Outcome, failures
 from rlhf.rewards.signatures import RewardCall, TrainerState
 from rlhf.rewards.specs import terms
 from rlhf.rewards.totals import Score, Term, add_up, fault
 
 if TYPE_CHECKING:  # Reward processes import this package, and need no NumPy.
-    from rlhf.samples import Prompt
+    from rlhf.samples import Messages, Prompt
 
 _log = logging.getLogger(__name__)
 _WARNINGS = 10
@@ -35,6 +36,8 @@ class Attempt:
     completion_ids: list[int]
     decode_query: Callable[[], str] | None = None
     """Decodes prompt and reply as one, with every special token. Few rewards need that."""
+    turns: Messages | None = None
+    """The messages after the prompt, if the episode was a conversation."""
 
     def query(self) -> str:
         return self.decode_query() if self.decode_query else self.prompt_text + self.completion
@@ -47,14 +50,16 @@ class RewardPool:
     functions and URLs share one more process, where their calls overlap.
     """
 
-    def __init__(self, config: RewardConfig, processes: int) -> None:
+    def __init__(
+        self, config: RewardConfig, processes: int, args: dict[str, Any] | None = None
+    ) -> None:
         self._config = config
         self._terms = terms(config)
-        self._processes: set[Process] = set()
-        self._closed = False
-        self._idle: asyncio.Queue[Process] = asyncio.Queue()
-        for _ in range(max(processes, 1) if self._terms else 0):
-            self._idle.put_nowait(self._start())
+        if self._terms:
+            name = f"reward.function={', '.join(term.spec for term in self._terms)}"
+            self._pool = ProcessPool(name, "rlhf.rewards.program:Rewards", config, args or {})
+        self._alone = asyncio.Semaphore(max(processes, 1))
+        self._starting = asyncio.Lock()
         self._shared: Process | None = None
         self._in_flight = asyncio.Semaphore(config.concurrency)
         self._styles: list[dict[str, bool]] = []
@@ -92,16 +97,11 @@ class RewardPool:
         return scores
 
     def close(self) -> None:
-        self._closed = True
-        for process in list(self._processes):
-            process.kill()
+        if self._terms:
+            self._pool.close()
 
-    def _start(self, shared: bool = False) -> Process:
-        if self._closed:
-            raise asyncio.CancelledError("the reward pool is closed")
-        process = Process(self._config, shared)
-        self._processes = {process, *(other for other in self._processes if other.alive)}
-        return process
+    def _clock(self, grace_s: float = 0) -> Clock:
+        return Clock("reward.timeout_s", self._config.timeout_s + grace_s)
 
     async def _parts(
         self,
@@ -118,7 +118,8 @@ class RewardPool:
         self, reward: int, prompt: Prompt, attempts: list[Attempt], state: TrainerState
     ) -> list[Term]:
         if not self._styles:
-            self._styles = await next(iter(self._processes)).ready()
+            async with self._alone, self._pool.borrow() as process:
+                self._styles = self._styles or await process.call(self._clock(60), "styles")
         style = self._styles[reward]
         calls = [
             RewardCall(
@@ -131,6 +132,7 @@ class RewardPool:
                 [attempt.completion_ids for attempt in part],
                 [attempt.query() for attempt in part if style["queries"]],
                 state,
+                [attempt.turns for attempt in part],
             )
             for part in ([attempts] if style["grouped"] else [[one] for one in attempts])
             if part
@@ -146,61 +148,42 @@ class RewardPool:
 
     async def _call_alone(self, calls: list[RewardCall]) -> list[Outcome]:
         """Send all calls at once. Each one's time starts when the one before it is answered."""
-        outcomes: list[Outcome] = []
-        replies: dict[int, asyncio.Future[list[Outcome] | None]] = {}
-        process = await self._idle.get()
-        try:
-            for index, call in enumerate(calls):
-                count = len(call.completions)
-                if self._config.on_error == "stop" and outcomes and "error" in outcomes[-1]:
-                    process.kill()
-                    outcomes += [outcomes[-1]] * count
-                    continue
-                if not replies:
-                    process = process if process.alive else self._start()
-                    await process.ready()
-                    replies = {i: process.submit(calls[i]) for i in range(index, len(calls))}
-                reply = replies.pop(index)
-                if not await _arrives(reply, self._config.timeout_s):
-                    process.kill()
-                    outcomes += timed_out(count, self._config.timeout_s)
-                    replies = {}
-                elif (result := reply.result()) is None:
-                    outcomes += failures(count, f"ended its process ({process.ending})")
-                    replies = {}
-                else:
-                    outcomes += result
-        finally:
-            self._idle.put_nowait(process)
-        return outcomes
+        answered: list[list[Outcome]] = []
+        while rest := calls[len(answered) :]:
+            async with self._alone, self._pool.borrow(rest[0].reward) as process:
+                for call, reply in [(call, process.submit("score", call)) for call in rest]:
+                    try:
+                        answered.append(await process.result(reply, self._clock()))
+                    except Failure as failure:
+                        answered.append(_failed(call, failure))
+                        if self._config.on_error == "stop":  # No other call can matter.
+                            answered += [_failed(own, failure) for own in calls[len(answered) :]]
+                            break
+                        if not (process.alive and process.sound):
+                            break
+        return [outcome for outcomes in answered for outcome in outcomes]
 
     async def _call_shared(self, call: RewardCall) -> list[Outcome]:
         async with self._in_flight:
-            if self._shared is None or not self._shared.alive:
-                self._shared = self._start(shared=True)
+            async with self._starting:
+                if self._shared is None or not (self._shared.alive and self._shared.sound):
+                    self._shared = await self._pool.start(overlapping=True)
             process = self._shared
-            await process.ready()
-            reply = process.submit(call)
-            limit = self._config.timeout_s + _SHARED_GRACE_S
-            if await _arrives(reply, limit) and (result := reply.result()) is not None:
+            reply = process.submit("score_among_others", call)
+            if await self._clock(_SHARED_GRACE_S).allows(reply) and process.alive:
+                result = reply.result()
                 # What a cancelled call started ends only with its process, which takes no more.
-                late = result == timed_out(len(result), self._config.timeout_s)
-                if late and process is self._shared:
-                    self._shared = None
-                if process is not self._shared and process.idle:
-                    process.kill()
-                return result
-            process.kill()
+                process.sound &= getattr(result, "cause", "") != "timeout"
+                if not process.sound and process.idle:
+                    await process.kill()
+                return _failed(call, result) if isinstance(result, Failure) else result
+            await process.kill()
         # Some call blocked or ended the shared process. Calling again alone tells whose it was.
         return await self._call_alone([call])
 
 
-async def _arrives(reply: asyncio.Future[list[Outcome] | None], timeout_s: float) -> bool:
-    # The second wait reads what came in time while other work held up this event loop.
-    for limit in (timeout_s, 0.05):
-        if not reply.done():
-            await asyncio.wait([reply], timeout=limit)
-    return reply.done()
+def _failed(call: RewardCall, failure: Failure) -> list[Outcome]:
+    return failures(len(call.completions), str(failure), failure.misuse)
 
 
 def check(
@@ -210,6 +193,7 @@ def check(
     end_token: str = "",
     steps: int = _FIRST_STEP.max_steps,
     episode: bool = False,
+    args: dict[str, Any] | None = None,
 ) -> None:
     """Try each function once, with the row's answer as the completion.
 
@@ -220,7 +204,8 @@ def check(
         return
     completion = "The answer is 1." if prompt.answer is None else str(prompt.answer)
     attempt = Attempt(prompt_text, completion, [0], lambda: prompt_text + completion + end_token)
-    pool = RewardPool(config, 1)
+    attempt.turns = [{"role": "assistant", "content": completion}]
+    pool = RewardPool(config, 1, args)
     try:
         [parts] = asyncio.run(pool._parts(prompt, [attempt], TrainerState(0, steps)))
     finally:

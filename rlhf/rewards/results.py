@@ -58,10 +58,6 @@ def failures(count: int, error: str, misuse: bool = False) -> list[Outcome]:
     return [Outcome(error=error, misuse=misuse)] * count
 
 
-def timed_out(count: int, timeout_s: float) -> list[Outcome]:
-    return failures(count, f"took longer than reward.timeout_s={timeout_s:g}")
-
-
 def read(result: Any, count: int, may_abstain: bool) -> list[Outcome]:
     """Return an outcome for each of the `count` samples of a call."""
     values, extras = _split(result)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rlhf.errors import InputError
+from rlhf.plugins import Args
 from rlhf.rewards.results import Log
 
 
@@ -33,11 +34,18 @@ class RewardCall:
     queries: list[str]
     """Empty unless the reward reads them."""
     state: TrainerState
+    turns: list[list[dict[str, Any]] | None]
+    """For each completion that was a conversation, the messages after the prompt."""
     log: Log = field(default_factory=Log)
 
 
 Arguments = tuple[dict[str, Any], dict[str, Any]]
 """What a function gets only if it names it, and what `**kwargs` gets too."""
+
+
+def _conversations(call: RewardCall) -> list[list[dict[str, Any]]]:
+    pairs = zip(call.turns, call.completions, strict=True)
+    return [turns or [{"role": "assistant", "content": text}] for turns, text in pairs]
 
 
 def _native(call: RewardCall) -> Arguments:
@@ -54,6 +62,8 @@ def _native(call: RewardCall) -> Arguments:
     }
     if not isinstance(call.content, str):
         named["messages"] = call.content
+    if "turns" not in call.columns:
+        named["turns"] = _conversations(call)[0]
     return named, call.columns
 
 
@@ -77,9 +87,7 @@ def _verl_batch(call: RewardCall) -> Arguments:
 
 
 def _trl(call: RewardCall) -> Arguments:
-    completions: list[Any] = call.completions
-    if not isinstance(call.content, str):
-        completions = [[{"role": "assistant", "content": text}] for text in completions]
+    completions = call.completions if isinstance(call.content, str) else _conversations(call)
     count = len(completions)
     return {"answer": [call.columns.get("answer", call.answer)] * count}, {
         **{name: [value] * count for name, value in call.columns.items()},
@@ -110,8 +118,13 @@ _STYLES = {
 
 
 class Reward:
-    def __init__(self, function: Callable[..., Any], grouped: bool = False) -> None:
-        self._function = function
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        grouped: bool = False,
+        args: dict[str, Any] | None = None,
+    ) -> None:
+        self._function, self._args = function, Args(args or {})
         parameters = inspect.signature(function).parameters.values()
         self._named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self._takes_rest = any(p.kind is p.VAR_KEYWORD for p in parameters)
@@ -128,6 +141,7 @@ class Reward:
         on_request, rest = self._style(call)
         # The standard arguments win over columns of the same name.
         offered = rest | on_request if self._style is _native else on_request | rest
+        offered.setdefault("args", self._args)
         positional, keywords = [], dict(rest) if self._takes_rest else {}
         for parameter in self._named:
             name = parameter.name

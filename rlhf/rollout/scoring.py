@@ -22,7 +22,7 @@ class Scorer:
         self._config = config
         self._judges = itertools.islice(itertools.cycle(enumerate(judges)), info.rank, None)
         processes = min(max(len(os.sched_getaffinity(0)) // info.sharers // 2, 1), 8)
-        self._pool = RewardPool(config.reward, processes)
+        self._pool = RewardPool(config.reward, processes, config.args)
 
     async def score(
         self, prompt: Prompt, attempts: list[Attempt], played: list[list[Trajectory]], version: int

@@ -121,3 +121,9 @@ def trl_logging(completions, log_extra, log_metric=None, **kwargs):
 
 def needs_end(queries, prompts, labels):
     return [query.index("<|end|>") for query in queries]
+
+
+def opens_files(completion):
+    for _ in range(int(completion)):
+        os.open(os.devnull, os.O_RDONLY)
+    return os.getpid()

@@ -263,3 +263,15 @@ def test_retries_are_bounded(server):
     with pytest.raises(RunError, match=r"get_reward on d\.jsonl line 4: the server answered 503"):
         score(server.url, "a")
     assert len(server.bodies) == 4
+
+
+def test_a_process_that_leaks_is_replaced_but_one_that_loads_something_once_is_not():
+    async def run():
+        pool = RewardPool(RewardConfig(function=f"{FILE}:opens_files"), 1)
+        try:
+            return [(await pool.score(ROW, attempts(n)))[0].total for n in ("99", "0", "40", "0")]
+        finally:
+            pool.close()
+
+    first, second, leaking, after = asyncio.run(run())
+    assert first == second == leaking != after and gone(int(first))
