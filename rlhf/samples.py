@@ -13,9 +13,37 @@ SequenceId = tuple[int, int, int]
 """A sample's id, and the number of one of its sequences."""
 
 
+@dataclass(frozen=True)
+class Images:
+    """A prompt's images, and the tokens that stand for them."""
+
+    files: tuple[bytes, ...]
+    """Encoded, as PNG or JPEG for instance."""
+    ids: tuple[int, ...]
+    """The prompt's tokens from the start of the first image to the end of the last."""
+    marks: tuple[int, ...]
+    """The same stretch before the model's processor has expanded each image."""
+    grid: tuple[tuple[int, ...], ...]
+    """Each image's patches in time, height and width, if the model counts positions by them."""
+
+    def find(self, ids: list[int] | np.ndarray) -> int | None:
+        """Where a context has the images. One that lacks any of their tokens has none."""
+        context = np.asarray(ids)
+        for start in np.flatnonzero(context == self.ids[0]).tolist():
+            if np.array_equal(context[start : start + len(self.ids)], self.ids):
+                return start
+        return None
+
+    def collapsed(self, ids: list[int]) -> list[int]:
+        """For an engine that runs the processor itself."""
+        start = self.find(ids)
+        return ids if start is None else [*ids[:start], *self.marks, *ids[start + len(self.ids) :]]
+
+
 class PerSequence(TypedDict, total=False):
     prompt: str
     completion: str
+    images: Images
 
 
 class PerToken(TypedDict, total=False):
@@ -24,6 +52,8 @@ class PerToken(TypedDict, total=False):
     ids: np.ndarray
     mask: np.ndarray
     """Marks the *live* tokens: those that the policy sampled, and that are trained on."""
+    routes: np.ndarray
+    """The experts that the engine used, as in `Reply`. Tokens at the end may have none."""
 
 
 class PerLiveToken(TypedDict, total=False):
@@ -63,6 +93,10 @@ class Prompt:
     """The row's other columns."""
     ids: list[int] = field(default_factory=list)
     """The rendered prompt. The rollout worker fills it in before an episode starts."""
+    images: tuple[bytes, ...] = ()
+    """One encoded image for each `<image>` in `content`."""
+    image_tokens: Images | None = None
+    """Filled in with `ids`."""
 
 
 @dataclass(frozen=True)
@@ -95,6 +129,8 @@ class Reply:
     logprobs: list[float]
     finish_reason: str
     """`length`, or `stop`: the last of `ids` is a stop token, or completes a stop string."""
+    routes: np.ndarray | None = field(default=None, compare=False, repr=False)
+    """The experts used for the context and all but the last of `ids`: [tokens, layers, chosen]."""
 
 
 @dataclass
@@ -108,6 +144,8 @@ class Trajectory:
     finish_reason: str = "stop"
     reward: float | None = None
     """Added to the other rewards. If there is none, None is a failure, never a 0."""
+    routes: np.ndarray | None = field(default=None, compare=False, repr=False)
+    """For each token, those of the first request that read it."""
 
     @property
     def context(self) -> list[int]:
@@ -120,6 +158,9 @@ class Trajectory:
         self.mask += [True] * len(reply.ids)
         self.logprobs += reply.logprobs
         self.finish_reason = reply.finish_reason
+        if reply.routes is not None:
+            known = reply.routes[:0] if self.routes is None else self.routes
+            self.routes = np.concatenate([known, reply.routes[len(known) : len(self.context) - 1]])
 
     def add_observation(self, ids: list[int]) -> None:
         """Append tokens from elsewhere, such as tool output. They are only read."""
@@ -130,14 +171,19 @@ class Trajectory:
         lengths = len(self.prompt_ids), len(self.ids), len(self.logprobs)
         return Size(*lengths, hash(tuple(self.prompt_ids)))
 
-    def payload(self, prompt: str, completion: str) -> Payload:
-        return {
+    def payload(self, prompt: str, completion: str, images: Images | None = None) -> Payload:
+        payload: Payload = {
             "prompt": prompt,
             "completion": completion,
             "ids": np.array(self.context, np.int32),
             "mask": np.array([False] * len(self.prompt_ids) + self.mask),
             "rollout_logprobs": np.array(self.logprobs, np.float32),
         }
+        if self.routes is not None:
+            payload["routes"] = self.routes
+        if images and images.find(payload["ids"]) is not None:
+            payload["images"] = images
+        return payload
 
 
 class Size(NamedTuple):

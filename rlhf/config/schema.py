@@ -38,6 +38,7 @@ class AlgorithmConfig:
     kl_target: float | None = key(None, "Adapts kl_coef towards this KL a token", above=0)
     kl_horizon: int = key(10000, "Samples over which kl_coef adapts", at_least=1)
     entropy_coef: float = key(0.0, "The entropy bonus", at_least=0)
+    router_loss_coef: float = key(0.0, "The weight of experts' load-balancing loss", at_least=0)
     minibatches: int = key(1, "Updates in one pass over a step's samples", at_least=1)
     epochs: int = key(1, "Passes over a step's samples", at_least=1)
     whiten: bool = key(False, "Whiten advantages over the step's live tokens")
@@ -72,6 +73,11 @@ class ModelConfig:
     lora_rank: int = key(0, "Train LoRA adapters of this rank; 0 trains every weight", at_least=0)
     lora_alpha: float | None = key(None, "Null: twice the rank", above=0)
     trust_remote_code: bool = key(False, "Run code that comes with the model")
+    replay_routes: bool | None = key(
+        None, "Train on the experts that the engine chose. Null: if it reports them"
+    )
+    train_vision: bool = key(False, "Train the vision tower and its projector too")
+    processor_args: dict[str, Any] = key({}, "Settings of the model's image processor")
 
 
 @dataclass
@@ -123,6 +129,7 @@ class RolloutConfig:
     )
     replicas: int | None = key(None, "Null: as many as the rollout GPUs hold", at_least=1)
     tensor_parallel: int = key(1, "GPUs for one replica", at_least=1)
+    expert_parallel: bool = key(False, "Each of a replica's GPUs holds some experts whole")
     bundles: list[int] | None = key(None, "The replicas' bundles, in place of the preset's")
     memory_fraction: float | None = key(
         None, "The share of a GPU for one replica. Null: from the estimate", above=0, at_most=1
