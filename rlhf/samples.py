@@ -44,6 +44,8 @@ class PerSequence(TypedDict, total=False):
     prompt: str
     completion: str
     images: Images
+    turns: str
+    """In a conversation's last sequence: its messages, with their times and tokens, as JSON."""
 
 
 class PerToken(TypedDict, total=False):
@@ -235,6 +237,8 @@ class Sample:
     """One for each sequence. There are several if the episode began new contexts."""
     spent: int = 0
     """Of `rollout.max_new_tokens`: by how much its longest context exceeds the row's prompt."""
+    turn_limited: bool = False
+    """Whether it was cut off by a limit on turns, with some of `rollout.max_new_tokens` left."""
 
     @property
     def id(self) -> SampleId:
@@ -254,6 +258,15 @@ class Sample:
 _VALUES = attrgetter(*(each.name for each in fields(Sample)))
 
 Batch = list[Sample]
+
+
+class Failed(NamedTuple):
+    """Takes the place of a sample whose episode failed."""
+
+    group: int
+    cause: str
+    """raised, timeout, exited or invalid."""
+    message: str
 
 
 def sequences_of(batch: Batch) -> list[Sequence]:

@@ -155,6 +155,7 @@ class Steps:
         try:
             kept = sorted(generated.kept, key=lambda sample: sample.id)
             rows = summary.rows(kept[: self._config.run.saved_samples], generated.prompts)
+            components.reporter.failures(progress.step, summary.failures(generated))
             yield
         finally:
             metrics, self._metrics = self._metrics, {}

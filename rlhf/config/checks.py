@@ -35,7 +35,7 @@ def _algorithm_faults(config: Config) -> Iterator[str]:
             f"algorithm.overlong_buffer={algorithm.overlong_buffer} must not exceed "
             f"rollout.max_new_tokens={rollout.max_new_tokens}"
         )
-    if not (config.reward.function or config.reward.model or rollout.episode):
+    if not (config.reward.function or config.reward.model or rollout.gives_reward):
         yield "Nothing gives a reward: set reward.function or reward.model"
 
 
@@ -53,8 +53,9 @@ def _worker_faults(config: Config) -> Iterator[str]:
             f"rollout.stop={rollout.stop!r}: give strings that are not empty, each in quotes, as "
             """in 'rollout.stop=["</answer>","42"]'"""
         )
-    if rollout.tools and rollout.episode:
-        yield "rollout.tools and rollout.episode each define the episode: set only one"
+    given = [name for name in ("tools", "environment", "episode", "agent") if vars(rollout)[name]]
+    if len(given) > 1 and given[-1] != "environment":
+        yield f"rollout.{given[0]} and rollout.{given[-1]} each define the episode: set only one"
     if config.placement.sleep and config.placement.overlap:
         yield "placement.overlap=true needs the engine awake during training: unset placement.sleep"
     if config.cluster.describe is not None and not config.run.dry:

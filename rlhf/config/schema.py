@@ -144,8 +144,32 @@ class RolloutConfig:
     max_staleness: int = key(0, "Steps that generation may run ahead of training", at_least=0)
     episode: str | None = key(None, "file.py:name of an async (prompt, generate) function")
     tools: list[str] = key([], "file.py:name of each function that the model may call")
-    max_turns: int = key(4, "Replies in one episode with tools", at_least=1)
+    environment: str | None = key(None, "file.py:Class with a step method, or an OpenEnv URL")
+    agent: str | None = key(None, "file.py:name of a (prompt, base_url, api_key) function")
+    max_turns: int | None = key(
+        None, "Replies in an episode. Null: 4 with tools alone, else 100", at_least=1
+    )
+    max_turn_tokens: int | None = key(None, "The limit for one reply of an episode", at_least=1)
+    episode_timeout_s: float = key(600.0, "For an episode, less its waits for the model", above=0)
+    concurrent_episodes: int | None = key(
+        None, "Processes for episodes, for each replica. Null: 512, if memory allows", at_least=1
+    )
+    endpoint_host: str = key("127.0.0.1", "Where the endpoint of rollout.agent listens")
     tool_timeout_s: float = key(30.0, "The limit for one tool call", above=0)
+
+    @property
+    def played_by(self) -> str | None:
+        """The key and value of the user's code that plays a prompt, if any does."""
+        names = (name for name in ("episode", "agent", "environment", "tools") if vars(self)[name])
+        return next((f"rollout.{name}={vars(self)[name]}" for name in names), None)
+
+    @property
+    def gives_reward(self) -> bool:
+        return bool(self.episode or self.environment or self.agent)
+
+    @property
+    def turn_limit(self) -> int:
+        return self.max_turns or (100 if self.gives_reward else 4)
 
     @property
     def stop_strings(self) -> list[str]:

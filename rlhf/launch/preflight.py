@@ -1,7 +1,6 @@
 """Everything that can be checked before a cluster is touched or a model is loaded."""
 
 import hashlib
-import inspect
 import math
 import sys
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from typing import Any
 import ray
 
 from rlhf import data, rewards
+from rlhf.agents.player import Player
 from rlhf.algorithms.algorithm import Algorithm
 from rlhf.config.modes import only_evaluates
 from rlhf.config.schema import Config
@@ -21,8 +21,6 @@ from rlhf.models import Shape, Source
 from rlhf.planning.plan import Plan
 from rlhf.plugins import load_function, require
 from rlhf.reporting import check_loggers
-from rlhf.rollout import tools
-from rlhf.rollout.replica import choose_episode
 
 KINDS = {"actor": "policy", "reference": "policy", "critic": "body", "reward": "classifier"}
 
@@ -93,14 +91,11 @@ def check(config: Config, models: Models, say: Callable[[str], None]) -> Task:
     check_loggers(config.run.loggers)
     if config.model.lora_rank and not only_evaluates(config):
         require("peft", "model.lora_rank", "lora")
-    episode, schemas = choose_episode(config.rollout)
-    if config.rollout.episode and not inspect.iscoroutinefunction(episode):
-        raise InputError(f"rollout.episode={config.rollout.episode} must be an async function")
     tokenizer = models.sources["actor"].tokenizer()
     _check_models(models.sources, tokenizer)
-    renderer = data.Renderer(tokenizer, config.data, schemas)
-    if schemas:
-        tools.observation(tokenizer, [""], -1)
+    player = Player(config, tokenizer, models.sources["actor"].stop_tokens(tokenizer))
+    player.check(say)
+    renderer = player.renderer
     loaded = data.load(config.data, renderer, config.run.seed, rewards.answer_check(config.reward))
     for note in loaded.notes:
         say(note)
@@ -113,7 +108,7 @@ def check(config: Config, models: Models, say: Callable[[str], None]) -> Task:
     text = tokenizer.decode(renderer.encode(first.content))
     for prompt in (first, loaded.unanswered):
         if prompt is not None and config.reward.function is not None:
-            facts = tokenizer.eos_token or "", steps, bool(config.rollout.episode)
+            facts = tokenizer.eos_token or "", steps, config.rollout.gives_reward, config.args
             rewards.check(config.reward, prompt, renderer.text(prompt.content), *facts)
     preview = f"The first prompt ({first.origin}), with the answer {first.answer!r}:\n{text}"
     identity = _identity(config, models, loaded) | {"data.chat_template": renderer.template}
@@ -232,7 +227,7 @@ def _code_files(config: Config, *more_specs: str) -> list[str]:
     specs = [
         algorithm.loss,
         algorithm.advantage,
-        rollout.episode or "",
+        *filter(None, (rollout.episode, rollout.environment, rollout.agent)),
         *rollout.tools,
         *more_specs,
     ]

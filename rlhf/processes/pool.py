@@ -18,7 +18,8 @@ from rlhf.errors import InputError
 from rlhf.processes.worker import ASKED, OVERLAPPING, Failure
 
 _START_LIMIT_S = 600
-_GRACE_S = 1.0
+_STUCK_S = 60
+_GRACE_S = 4
 """For code that was interrupted to say where it was."""
 
 
@@ -109,7 +110,7 @@ class Process:
     async def kill(self) -> None:
         """End the process, and all that it started."""
         self._signal(signal.SIGKILL)
-        if not await Clock("", 60 * _GRACE_S).allows(self._listener):
+        if not await Clock("", _STUCK_S).allows(self._listener):
             self._server.kill()  # It is stuck, and reports no endings.
             await asyncio.shield(self._listener)
 
@@ -278,7 +279,7 @@ class ProcessPool:
         if not (process.sound and process.idle):
             return False
         leaks = process.submit("leaks", kind)
-        return await Clock("", 10 * _GRACE_S).allows(leaks) and leaks.result() is False
+        return await Clock("", _STUCK_S).allows(leaks) and leaks.result() is False
 
 
 async def _messages(reader: asyncio.StreamReader) -> AsyncIterator[Any]:

@@ -9,6 +9,7 @@ from rlhf.reporting.records import Record
 SHOWN_GROUPS = 4
 SHOWN_REPLIES = 8
 SHOWN_CHARACTERS = 3000
+SHOWN_TURNS = 12
 
 
 @dataclass
@@ -38,7 +39,10 @@ def _reward(sample: Record) -> float:
 def _shown(group: list[Record]) -> Group:
     half = SHOWN_REPLIES // 2
     chosen = group if len(group) <= SHOWN_REPLIES else group[:half] + group[-half:]
-    replies = [sample | {"completion": _excerpt(sample.get("completion", ""))} for sample in chosen]
+    replies = [
+        sample | {"completion": _excerpt(sample.get("completion", "")), "turns": _turns(sample)}
+        for sample in chosen
+    ]
     first = group[0]
     note = f"{first['file']}, row {first['row']}" if "file" in first else ""
     if first.get("answer") is not None:
@@ -46,14 +50,29 @@ def _shown(group: list[Record]) -> Group:
     return Group(_excerpt(first.get("prompt", "")), note, len(group), replies)
 
 
-def _excerpt(content: Any) -> str:
+def _turns(sample: Record) -> list[Record]:
+    """Of a long conversation, the first and the last. Together they are cut like one text."""
+    turns, half = sample.get("turns") or [], SHOWN_TURNS // 2
+    if len(turns) > SHOWN_TURNS:
+        gap = {"role": f"{len(turns) - SHOWN_TURNS} more turns are in samples/", "content": ""}
+        turns = [*turns[:half], gap, *turns[-half:]]
+    size = 2 * SHOWN_CHARACTERS // max(len(turns), 2)
+    return [
+        turn
+        | {name: _excerpt(turn.get(name, ""), size) for name in ("content", "reasoning_content")}
+        | {"tool_calls": [_excerpt(call["function"], size) for call in turn.get("tool_calls", ())]}
+        for turn in turns
+    ]
+
+
+def _excerpt(content: Any, size: int = SHOWN_CHARACTERS) -> str:
     """Both ends of a long text, since the answer is usually at the end."""
     text = (
         content
         if isinstance(content, str)
         else json.dumps(content, ensure_ascii=False, default=str)
     )
-    if (excess := len(text) - SHOWN_CHARACTERS) <= 0:
+    if (excess := len(text) - size) <= 0:
         return text
-    half = SHOWN_CHARACTERS // 2
+    half = size // 2
     return f"{text[:half]}\n[{excess:,} more characters are in samples/]\n{text[-half:]}"

@@ -124,7 +124,7 @@ class StepLog:
 
 
 class SampleFiles:
-    """`KIND-N.jsonl` for each step that has samples. The kind is `step` or `val`."""
+    """`KIND-N.jsonl` for each step that has samples. The kind is `step`, `val` or `failed`."""
 
     def __init__(self, folder: Path, kind: str, first_step: int) -> None:
         """Keeps only the steps before `first_step`."""

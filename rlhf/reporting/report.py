@@ -51,6 +51,7 @@ class Report:
         self._curves: dict[str, Curve] = defaultdict(Curve)
         self._groups: dict[int, list[Group]] = {}
         self._replies: dict[int, list[Group]] = {}
+        self._failures: dict[str, tuple[int, int, str]] = {}
         environment = jinja2.Environment(
             loader=jinja2.PackageLoader("rlhf.reporting"),
             autoescape=True,
@@ -78,6 +79,12 @@ class Report:
         """The page shows the latest evaluation's."""
         self._replies = {step: pick_groups(samples)}
 
+    def add_failures(self, step: int, episodes: list[Record]) -> None:
+        """The page shows each cause's count, and its latest step and message."""
+        for episode in episodes:
+            count = self._failures.get(episode["cause"], (0,))[0]
+            self._failures[episode["cause"]] = count + 1, step, episode["error"]
+
     def write(self, warnings: list[tuple[int, str]], state: str) -> None:
         """`state` is running, stopped or finished. A loop that left early has not finished."""
         sections: dict[str, dict[str, Curve]] = {title: {} for title in SECTION_ORDER}
@@ -101,6 +108,7 @@ class Report:
             sections=sections,
             panels=self.timeline.panels(),
             samples=samples,
+            failures=self._failures,
         )
         with replacing(self.path) as file:
             file.write(page)

@@ -53,6 +53,7 @@ class Reporter:
         self._spans = StepLog(folder / "timeline.jsonl", first_step)
         self._samples = SampleFiles(folder / "samples", "step", first_step)
         self._replies = SampleFiles(folder / "samples", "val", first_step)
+        self._failures = SampleFiles(folder / "samples", "failed", first_step)
         self._report = Report(folder, self._steps, self._config)
         self._read_back()
         self._write_report()
@@ -123,10 +124,16 @@ class Reporter:
             self._replies.write(step, samples)
             self._report.add_replies(step, samples)
 
+    def failures(self, step: int, episodes: list[Record]) -> None:
+        """Record the episodes that were left out of `step`."""
+        if episodes:
+            self._failures.write(step, episodes)
+            self._report.add_failures(step, episodes)
+
     def has_evaluation(self, step: int) -> bool:
         """Whether `step` is the last one recorded, and has been evaluated."""
         return self._last.get("step") == step and bool(
-            {"val/reward", "val/skipped"} & set(self._last)
+            {"val/reward", "val/skipped", "val/failed"} & set(self._last)
         )
 
     def close(self) -> None:
@@ -143,6 +150,8 @@ class Reporter:
         steps = self._samples.steps()
         for step in steps[:1] + steps[-1:]:
             self._report.add_samples(step, self._samples.read(step))
+        for step in self._failures.steps():
+            self._report.add_failures(step, self._failures.read(step))
         for step in self._replies.steps()[-1:]:
             self._report.add_replies(step, self._replies.read(step))
 

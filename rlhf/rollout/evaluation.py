@@ -10,7 +10,7 @@ from rlhf.config.schema import Config
 from rlhf.data import Prompts
 from rlhf.rollout import summary
 from rlhf.rollout.pool import Job, Pool
-from rlhf.samples import Batch, GroupRequest, Sampling
+from rlhf.samples import Batch, Failed, GroupRequest, Sampling
 
 IN_FLIGHT = 1024
 """Rows for each replica."""
@@ -27,7 +27,10 @@ def evaluate(
     values: dict[str, list[float]] = defaultdict(list)
     groups: list[Batch] = []
     rows = []
-    for request, group in _groups(config, prompts, pool, version, activity):
+    failed: list[Failed] = []
+    for job in _jobs(config, prompts, pool, version, activity):
+        (request,), (group,) = job.requests, job.groups
+        failed += job.failed
         if config.run.saved_samples:
             rows += summary.rows(group, {request.group: request.prompt}, trained=False)
         groups.append([replace(sample, parts=()) for sample in group])  # This frees the payloads.
@@ -37,7 +40,8 @@ def evaluate(
             values[f"{prefix}/reward"].append(statistics.fmean(rewards))
             if size > 1:
                 values[f"{prefix}/pass@{size}"].append(max(rewards) >= 1)
-    described = summary.describe(groups, size * len(groups) - sum(map(len, groups)))
+    skipped = size * len(groups) - sum(map(len, groups))
+    described = summary.describe(groups, skipped, failed or None)
     described.pop("reward/mean", None)
     metrics = {_val_name(name): value for name, value in described.items()}
     return metrics | {name: statistics.fmean(found) for name, found in values.items()}, rows
@@ -48,10 +52,10 @@ def _val_name(name: str) -> str:
     return "val/reward_part" if name == "reward/reward" else f"val/{name.partition('/')[2]}"
 
 
-def _groups(
+def _jobs(
     config: Config, prompts: Prompts, pool: Pool, version: int, activity: Callable[[str], None]
-) -> Iterator[tuple[GroupRequest, Batch]]:
-    """In the order of the rows."""
+) -> Iterator[Job]:
+    """One for each row, in order."""
     settings = config.eval
     sampling = Sampling(settings.temperature, settings.top_p, settings.top_k)
     jobs: deque[Job] = deque()
@@ -65,5 +69,4 @@ def _groups(
             jobs.append(pool.submit([request], "evaluate"))
         activity(f"evaluating {row}/{len(prompts)}")
         pool.wait_until(lambda: jobs[0].groups)
-        job = jobs.popleft()
-        yield job.requests[0], job.groups[0]
+        yield jobs.popleft()

@@ -10,7 +10,7 @@ from rlhf.runtime.calls import Call
 from rlhf.runtime.failures import WorkerError
 from rlhf.runtime.groups import WorkerGroup
 from rlhf.runtime.residency import Engines, Residency
-from rlhf.samples import Batch, GroupRequest
+from rlhf.samples import Batch, Failed, GroupRequest, Sample
 from rlhf.sync.syncer import SyncBroken
 
 
@@ -52,6 +52,7 @@ class Job:
     then: "Callable[[Job], None]"
     groups: list[Batch] = field(default_factory=list)
     """Once it is done, one for each request. A group is empty if all its rewards were skipped."""
+    failed: list[Failed] = field(default_factory=list)
 
     @property
     def load(self) -> int:
@@ -129,10 +130,12 @@ class Pool:
         rank = min(self._load, key=self._load.__getitem__)
         self._load[rank] += job.load
         then = functools.partial(self._job_ended, job)
-        call: Call[Batch] = Call(self._members[rank], job.name, then=then, postponable=True)
+        call: Call[list[Sample | Failed]] = Call(
+            self._members[rank], job.name, then=then, postponable=True
+        )
         self.replicas.send(call, Replica.generate, *job.requests)
 
-    def _job_ended(self, job: Job, call: Call[Batch]) -> None:
+    def _job_ended(self, job: Job, call: Call[list[Sample | Failed]]) -> None:
         if call.lost:  # The seeds are the requests', so the samples will be those that were lost.
             self._note_death(call)
             return self._route(job)
@@ -140,8 +143,11 @@ class Pool:
             self._load[call.info.rank] -= job.load
         groups: dict[int, Batch] = {request.group: [] for request in job.requests}
         for sample in call.value:
-            sample.parts = (call.part,)
-            groups[sample.group].append(sample)
+            if isinstance(sample, Failed):
+                job.failed.append(sample)
+            else:
+                sample.parts = (call.part,)
+                groups[sample.group].append(sample)
         job.groups = list(groups.values())
         job.then(job)
 

@@ -12,7 +12,7 @@ from rlhf import data
 from rlhf.algorithms.advantages import overlong_penalty
 from rlhf.config.schema import Config
 from rlhf.rollout.pool import Job, Pool
-from rlhf.samples import Batch, GroupRequest, Prompt, Sampling
+from rlhf.samples import Batch, Failed, GroupRequest, Prompt, Sampling
 from rlhf.sync.syncer import Counts
 
 MAX_BATCHES = 64
@@ -37,6 +37,8 @@ class StepSamples:
     kept: Batch = field(default_factory=list)
     filtered: list[Batch] = field(default_factory=list)
     skipped: int = 0
+    failed: list[Failed] | None = None
+    """Those of the skipped whose episodes failed. None if no user's code plays the prompts."""
     prompts: dict[int, Prompt] = field(default_factory=dict)
     """By group."""
     complete: bool = False
@@ -86,7 +88,7 @@ class Producer:
         self.position = Position(state["position"]["drawn"], ahead)
 
     def begin_step(self) -> None:
-        self.generated = StepSamples()
+        self.generated = StepSamples(failed=[] if self.config.rollout.played_by else None)
 
     def batches(self, step: int) -> Iterator[Batch]:
         """Whole, scored groups."""
@@ -138,6 +140,8 @@ class Producer:
         self._running.remove(job)
         size, generated = self.config.rollout.samples_per_prompt, self.generated
         generated.prompts |= {request.group: request.prompt for request in job.requests}
+        if job.failed:
+            generated.failed = (generated.failed or []) + job.failed
         for group in job.groups:
             generated.skipped += size - len(group)
             filtering = self.config.algorithm.max_refills is not None

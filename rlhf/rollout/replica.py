@@ -1,53 +1,26 @@
 """One rollout replica: runs a group's episodes on its engine, and scores them."""
 
 import asyncio
+import logging
 from typing import Any
 
-from rlhf.config.schema import Config, RolloutConfig
-from rlhf.data import Renderer
-from rlhf.errors import RunError
+from rlhf.agents.player import Player, Shared
+from rlhf.agents.transcript import Transcript
+from rlhf.config.schema import Config
+from rlhf.errors import InputError, RunError
 from rlhf.models import Source
 from rlhf.planning.plan import Plan
-from rlhf.plugins import load_function
+from rlhf.processes.worker import Failure
 from rlhf.rewards import Score
-from rlhf.rollout import episodes
 from rlhf.rollout.engines import Engine, EngineSetup, start_engine
 from rlhf.rollout.scoring import Scorer
 from rlhf.rollout.texts import Decoder
-from rlhf.rollout.tools import ToolEpisode
 from rlhf.runtime.host import WorkerInfo, stores_part
-from rlhf.samples import Batch, GroupRequest, Part, Reply, Sample, Trajectory
+from rlhf.samples import Failed, GroupRequest, Part, Reply, Sample
 from rlhf.sync.synced import SyncedReplica
 
-
-def choose_episode(config: RolloutConfig) -> tuple[episodes.Episode, list[dict[str, Any]] | None]:
-    """The episode, and the schemas of its tools."""
-    if config.tools:
-        with_tools = ToolEpisode(config)
-        return with_tools, with_tools.schemas
-    if config.episode:
-        return load_function(config.episode, "rollout.episode"), None
-    return episodes.one_turn, None
-
-
-def _header(
-    request: GroupRequest, index: int, played: list[Trajectory], score: Score, version: int
-) -> Sample:
-    sizes = tuple(trajectory.size() for trajectory in played)
-    return Sample(
-        request.group,
-        index,
-        prompt_length=sum(size.prompt_length for size in sizes),
-        length=sum(size.length for size in sizes),
-        live=sum(size.live for size in sizes),
-        reward=score.total,
-        finish_reason=played[-1].finish_reason,
-        version=version,
-        scores=score.parts,
-        extras=score.extras,
-        sizes=sizes,
-        spent=max(size.prompt_length + size.length for size in sizes) - len(request.prompt.ids),
-    )
+_log = logging.getLogger(__name__)
+_WARNINGS = 10
 
 
 class Replica(SyncedReplica):
@@ -57,34 +30,45 @@ class Replica(SyncedReplica):
         self, info: WorkerInfo, config: Config, plan: Plan, source: Source, judges: list[Any]
     ) -> None:
         self.config, self.tokenizer = config, source.tokenizer()
-        self._episode, tools = choose_episode(config.rollout)
-        self._renderer = Renderer(self.tokenizer, config.data, tools)
-        self._scorer = Scorer(config, info, judges)
         stop_tokens = source.stop_tokens(self.tokenizer)
-        self._decoder = Decoder(self.tokenizer, config, stop_tokens, self._renderer.template)
+        self._player = Player(config, self.tokenizer, stop_tokens)
+        self._player.start(Shared(config.rollout, info.sharers, info.node))
+        self._scorer = Scorer(config, info, judges)
+        self._decoder = Decoder(self.tokenizer, config, stop_tokens, self._player.renderer.template)
+        self._failures = 0
         super().__init__(start_engine(EngineSetup(config, plan, source, stop_tokens)))
 
     @stores_part
-    async def generate(self, *requests: GroupRequest) -> tuple[Batch, Part]:
+    async def generate(self, *requests: GroupRequest) -> tuple[list[Sample | Failed], Part]:
         """Play and score whole groups. A sample whose reward was skipped is left out."""
         groups = await asyncio.gather(*map(self._group, requests))
         headers = [sample for samples, _ in groups for sample in samples]
         return headers, {key: payload for _, part in groups for key, payload in part.items()}
 
-    async def _group(self, request: GroupRequest) -> tuple[Batch, Part]:
+    async def _group(self, request: GroupRequest) -> tuple[list[Sample | Failed], Part]:
         version, prompt = await self._version_for(request), request.prompt
-        prompt.ids = self._renderer.encode(prompt.content)
-        played = await asyncio.gather(*(self._play(request, i) for i in range(request.samples)))
-        texts = iter(self._decoder.attempts([one for own in played for one in own]))
-        attempts = [[next(texts) for _ in own] for own in played]
-        scores = await self._scorer.score(prompt, [own[-1] for own in attempts], played, version)
-        headers, part = [], Part()
-        for index, score in enumerate(scores):
+        prompt.ids = self._player.renderer.encode(prompt.content)
+        ended = await asyncio.gather(*(self._play(request, i) for i in range(request.samples)))
+        headers: list[Sample | Failed] = [one for one in ended if isinstance(one, Failed)]
+        played = {index: one for index, one in enumerate(ended) if isinstance(one, Transcript)}
+        contexts = [transcript.contexts for transcript in played.values()]
+        texts = iter(self._decoder.attempts([one for own in contexts for one in own]))
+        attempts = {index: [next(texts) for _ in own.contexts] for index, own in played.items()}
+        for index, transcript in played.items():
+            attempts[index][-1].turns = transcript.turns
+        last = [own[-1] for own in attempts.values()]
+        scores = await self._scorer.score(prompt, last, contexts, version) if played else []
+        part = Part()
+        for (index, transcript), score in zip(played.items(), scores, strict=True):
             if score is not None:
-                headers.append(_header(request, index, played[index], score, version))
+                headers.append(_header(request, index, transcript, score, version))
                 for number, attempt in enumerate(attempts[index]):
-                    payload = played[index][number].payload(attempt.prompt_text, attempt.completion)
+                    payload = transcript.contexts[number].payload(
+                        attempt.prompt_text, attempt.completion
+                    )
                     part[request.group, index, number] = payload
+                if transcript.turns:
+                    payload["turns"] = transcript.as_json()
         return headers, part
 
     async def _version_for(self, request: GroupRequest) -> int:
@@ -98,7 +82,7 @@ class Replica(SyncedReplica):
             )
         return version
 
-    async def _play(self, request: GroupRequest, index: int) -> list[Trajectory]:
+    async def _play(self, request: GroupRequest, index: int) -> Transcript | Failed:
         async def complete(ids: list[int], limit: int, seed: int) -> Reply:
             await self._open.wait()
             self._in_flight += 1
@@ -107,6 +91,40 @@ class Replica(SyncedReplica):
             finally:
                 self._in_flight -= 1
 
-        longest = len(request.prompt.ids) + self.config.rollout.max_new_tokens
-        generate = episodes.Generate(self.tokenizer, longest, complete, (*request.stream, index))
-        return episodes.checked(await self._episode(request.prompt, generate), request.prompt)
+        transcript = Transcript(self.config, request.prompt, complete, (*request.stream, index))
+        try:
+            await self._player.play(transcript)
+        except Failure as failure:
+            message = f"{self._player.key} on {request.prompt.origin}: {failure}"
+            if self.config.reward.on_error == "stop":
+                raise RunError(
+                    f"{message}\nSet reward.on_error=skip to leave such episodes out"
+                ) from None
+            self._failures += 1
+            if self._failures <= _WARNINGS:
+                _log.warning("Left out an episode: %r", message)  # It may hold terminal escapes.
+            return Failed(request.group, failure.cause, message)
+        except InputError as error:
+            raise RunError(str(error)) from error
+        return transcript
+
+
+def _header(
+    request: GroupRequest, index: int, transcript: Transcript, score: Score, version: int
+) -> Sample:
+    sizes, last = tuple(context.size() for context in transcript.contexts), transcript.contexts[-1]
+    return Sample(
+        request.group,
+        index,
+        prompt_length=sum(size.prompt_length for size in sizes),
+        length=sum(size.length for size in sizes),
+        live=sum(size.live for size in sizes),
+        reward=score.total,
+        finish_reason=last.finish_reason,
+        version=version,
+        scores=score.parts,
+        extras=score.extras,
+        sizes=sizes,
+        spent=max(map(transcript.spent, transcript.contexts)),
+        turn_limited=last.finish_reason == "length" and transcript.room(last) > 0,
+    )

@@ -31,7 +31,7 @@ class Scorer:
         others = []
         if self._config.reward.model:
             others.append(self._by_model(prompt, attempts))
-        if self._config.rollout.episode:
+        if self._config.rollout.gives_reward:
             others.append(self._by_episode(played))
         state = TrainerState(version, self._config.run.steps)
         return await self._pool.score(prompt, attempts, state, others)
@@ -48,7 +48,7 @@ class Scorer:
         return [Term(source, "model", config.model_weight, outcome) for outcome in outcomes]
 
     async def _by_episode(self, played: list[list[Trajectory]]) -> list[Term]:
-        source = f"rollout.episode={self._config.rollout.episode}"
+        source = str(self._config.rollout.played_by)
         outcomes = results.read(list(map(_own_reward, played)), len(played), may_abstain=True)
         return [Term(source, "episode", 1.0, outcome) for outcome in outcomes]
 

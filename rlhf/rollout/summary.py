@@ -1,13 +1,14 @@
 """What a step or an evaluation generated, as metrics and as the rows of `samples/`."""
 
+import json
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import replace
 from typing import Any
 
 from rlhf.payloads import fetch
 from rlhf.rollout.producer import StepSamples
-from rlhf.samples import Batch, Prompt, by_group, sequences_of
+from rlhf.samples import Batch, Failed, Payload, Prompt, by_group, sequences_of
 
 
 def metrics(generated: StepSamples, version: int) -> dict[str, float]:
@@ -16,7 +17,7 @@ def metrics(generated: StepSamples, version: int) -> dict[str, float]:
     `version` is that of the weights which the step began with.
     """
     groups = [*by_group(generated.kept), *generated.filtered]
-    found = describe(groups, generated.skipped)
+    found = describe(groups, generated.skipped, generated.failed)
     if generated.filtered:
         found["rollout/filtered_groups"] = len(generated.filtered)
     if versions := [sample.version for group in groups for sample in group]:
@@ -24,11 +25,14 @@ def metrics(generated: StepSamples, version: int) -> dict[str, float]:
     return found
 
 
-def describe(groups: list[Batch], skipped: int) -> dict[str, float]:
+def describe(groups: list[Batch], skipped: int, failed: list[Failed] | None) -> dict[str, float]:
     """The metrics that training and evaluation share, under training's names."""
     groups = [group for group in groups if group]
     samples = [sample for group in groups for sample in group]
-    found: dict[str, float] = {"reward/skipped": skipped} if skipped else {}
+    found: dict[str, float] = {} if failed is None else {"rollout/failed": len(failed)}
+    found |= Counter(f"rollout/failed/{episode.cause}" for episode in failed or ())
+    if unscored := skipped - len(failed or ()):
+        found["reward/skipped"] = unscored
     if not samples:
         return found
     parts = defaultdict(list)
@@ -41,18 +45,21 @@ def describe(groups: list[Batch], skipped: int) -> dict[str, float]:
     if any(len(group) > 1 for group in groups):
         flat = [len({sample.reward for sample in group}) == 1 for group in groups]
         found["reward/flat_groups"] = statistics.fmean(flat)
+    cut = [sample.turn_limited for sample in samples if sample.finish_reason == "length"]
+    if any(cut):
+        found["rollout/turn_truncated"] = cut.count(True) / len(samples)
     return found | {
         "reward/mean": mean,
         "reward/std": statistics.fmean((reward - mean) ** 2 for reward in rewards) ** 0.5,
         "rollout/length_mean": statistics.fmean(s.length for s in samples),
-        "rollout/truncated": statistics.fmean(s.finish_reason == "length" for s in samples),
+        "rollout/truncated": cut.count(False) / len(samples),
     }
 
 
 def rows(samples: Batch, prompts: dict[int, Prompt], trained: bool = True) -> list[dict[str, Any]]:
     """`prompts` has each group's."""
     sequences = sequences_of([replace(sample, parts=sample.parts[:1]) for sample in samples])
-    texts = iter({"prompt": p["prompt"], "completion": p["completion"]} for p in fetch(sequences))
+    texts = map(_texts, fetch(sequences))
     contexts = [[next(texts) for _ in sample.sizes] for sample in samples]
     return [
         {
@@ -69,6 +76,19 @@ def rows(samples: Batch, prompts: dict[int, Prompt], trained: bool = True) -> li
         }
         for sample, (*earlier, last) in zip(samples, contexts, strict=True)
     ]
+
+
+def failures(generated: StepSamples) -> list[dict[str, Any]]:
+    """The rows of `samples/failed-N.jsonl`."""
+    return [
+        {"group": group, **_provenance(generated.prompts[group]), "cause": cause, "error": message}
+        for group, cause, message in sorted(generated.failed or ())
+    ]
+
+
+def _texts(payload: Payload) -> dict[str, Any]:
+    turns = {"turns": json.loads(payload["turns"])} if "turns" in payload else {}
+    return {"prompt": payload["prompt"], "completion": payload["completion"], **turns}
 
 
 def _provenance(prompt: Prompt) -> dict[str, Any]:

@@ -4,8 +4,8 @@ import functools
 from typing import Any
 
 from rlhf.config.schema import Config
+from rlhf.data.stop_strings import StopStrings
 from rlhf.rewards import Attempt
-from rlhf.rollout.stop_strings import StopStrings
 from rlhf.samples import Trajectory
 
 _MARKS = "RLHF-ASKED", "RLHF-REPLIED", "RLHF-ASKED-AGAIN"

@@ -9,8 +9,8 @@ from pathlib import Path
 import psutil
 import ray
 
+from rlhf.data.stop_strings import StopStrings
 from rlhf.rollout.replica import Replica
-from rlhf.rollout.stop_strings import StopStrings
 from rlhf.samples import GroupRequest, Sampling
 from rlhf.training.roles import Actor
 

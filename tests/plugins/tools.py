@@ -1,3 +1,5 @@
+import os
+import re
 import time
 
 
@@ -10,6 +12,24 @@ def echo(text: str, seconds: float = 0) -> str:
     """
     time.sleep(seconds)
     return text
+
+
+def misbehave(how: str) -> str:
+    """Never return.
+
+    Args:
+        how: spin or exit
+    """
+    return os._exit(3) if how == "exit" else re.match("(a+)+$", "a" * 50 + "b")
+
+
+async def scale(number: int, args) -> int:
+    """Multiply by a setting.
+
+    Args:
+        number: What to multiply
+    """
+    return number * args.factor
 
 
 def undocumented(text):

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from pieces import sentencepiece
 
 from rlhf.config.compose import compose
+from rlhf.data.stop_strings import StopStrings
 from rlhf.errors import InputError
-from rlhf.rollout.stop_strings import StopStrings
 
 
 def texts(**sizes):

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from rlhf.config.schema import Config
+from rlhf.data.stop_strings import StopStrings
 from rlhf.models import Source
 from rlhf.planning import footprint
 from rlhf.planning.plan import Plan
-from rlhf.rollout.stop_strings import StopStrings
 from rlhf.samples import Reply, Sampling
 from rlhf.sync.synced import SyncableEngine
 

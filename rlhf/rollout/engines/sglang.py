@@ -13,12 +13,12 @@ import psutil
 import sglang
 from sglang.srt.managers import io_struct as messages
 
+from rlhf.data.stop_strings import StopStrings
 from rlhf.errors import EngineDied, RunError
 from rlhf.models import DTYPES
 from rlhf.planning.footprint import PREFILL_TOKENS, cache_per_token
 from rlhf.rollout.engines import STREAM_TOKENS, EngineSetup, sglang_environment
 from rlhf.rollout.engines.sglang_ranks import LOADER, Mailbox
-from rlhf.rollout.stop_strings import StopStrings
 from rlhf.samples import Reply, Sampling
 
 T = TypeVar("T")

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from rlhf.errors import RunError
-from rlhf.samples import Prompt, Reply, Trajectory
+from rlhf.processes.worker import Failure
+from rlhf.samples import Reply, Trajectory
 
 
 @dataclass
@@ -22,11 +22,12 @@ class Generate:
     """The limit on a trajectory's tokens, prompt included."""
     _request: Callable[[list[int], int, int], Awaitable[Reply]]
     _stream: tuple[int, ...]
+    _turn_tokens: int | None = None
     _turns: int = 0
 
     async def __call__(self, ids: list[int], max_new_tokens: int | None = None) -> Reply:
         """With no room left, the reply is empty and its `finish_reason` is `length`."""
-        room = min(self.max_length - len(ids), max_new_tokens or self.max_length)
+        room = min([self.max_length - len(ids), *filter(None, (max_new_tokens, self._turn_tokens))])
         if room <= 0:
             return Reply([], [], "length")
         self._turns += 1
@@ -34,22 +35,13 @@ class Generate:
         return await self._request(list(ids), room, int(seed) >> 1)
 
 
-Episode = Callable[[Prompt, Generate], Awaitable[Trajectory | list[Trajectory]]]
-
-
-async def one_turn(prompt: Prompt, generate: Generate) -> Trajectory:
-    trajectory = Trajectory(prompt.ids)
-    trajectory.add_reply(await generate(prompt.ids))
-    return trajectory
-
-
-def checked(returned: Any, prompt: Prompt) -> list[Trajectory]:
+def checked(returned: Any) -> list[Trajectory]:
     """What an episode returned, as its list of contexts."""
     played = returned if isinstance(returned, list) and returned else [returned]
     if fault := next(filter(None, map(_fault, played)), None):
-        raise RunError(f"rollout.episode {fault}, for {prompt.origin}")
+        raise Failure("invalid", fault)
     if len(set(map(id, played))) < len(played):
-        raise RunError(f"rollout.episode returned one Trajectory twice, for {prompt.origin}")
+        raise Failure("invalid", "returned one Trajectory twice")
     return played
 
 

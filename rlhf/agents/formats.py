@@ -1,0 +1,104 @@
+"""How models write tool calls and reasoning. Calls are read by transformers' response parser."""
+
+import re
+from typing import Any
+
+from transformers.utils.chat_parsing import parse_response
+
+Format = dict[str, Any]
+"""The `tool_calls` field of a response template."""
+
+REASONING = {
+    "<think>": "</think>",
+    "<seed:think>": "</seed:think>",
+    "[THINK]": "[/THINK]",
+    "<|channel>thought": "<channel|>",
+    "<|channel|>analysis<|message|>": "<|end|>",
+}
+"""What opens a model's reasoning, and what closes it."""
+CHANNEL = re.compile(r"(<\|start\|>assistant)?<\|channel\|>\w+<\|message\|>")
+"""gpt-oss's heading of a part of its reply."""
+
+
+def _named(opening: str, closing: str, content: str, **options: Any) -> Format:
+    """For a call whose name comes before its arguments."""
+    function = {"name": "{name}", "arguments": "{content}"}
+    return {
+        "open_pattern": opening.replace("NAME", r"(?P<name>[\w.-]+)"),
+        "close_pattern": closing,
+        "content": content,
+        "content_args": options,
+        "transform": {"function": function},
+    }
+
+
+_WHOLE = {"content": "json", "transform": {"function": "{content}"}}
+_TAGGED = {"open": "<tool_call>", "close": "</tool_call>", **_WHOLE}
+_BARE = {
+    "open_pattern": r'\A\s*(?:<\|python_tag\|>)?(?=\{\s*"(?:name|type)".*"(?:argu|param)\w+")',
+    **_WHOLE,
+}
+_XML = _named(
+    r"<tool_call>\s*<function=NAME>",
+    r"</tool_call>",
+    "xml-inline",
+    tag_pattern=r"<parameter=(?P<key>[^>]+)>\n?(?P<value>.*?)\n?</parameter>",
+)
+UNTAUGHT = [_XML, _TAGGED, _BARE]
+"""Any of these counts if the chat template has no form of its own."""
+KNOWN = [
+    *UNTAUGHT,  # Qwen3.5 and Nemotron; Hermes and Qwen; Llama.
+    _named(  # GLM.
+        "<tool_call>NAME",
+        "</tool_call>",
+        "xml-inline",
+        tag_pattern=r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>",
+    ),
+    _named(  # Gemma 4.
+        r"<\|tool_call>call:NAME",
+        r"<tool_call\|>",
+        "json",
+        unquoted_keys=True,
+        string_delims=[['<|"|>', '<|"|>']],
+    ),
+    _named(  # gpt-oss.
+        r"(?:<\|start\|>assistant)?(?:<\|channel\|>\w+)? ?to=functions\.NAME.*?<\|message\|>",
+        r"<\|call\|>",
+        "json",
+    ),
+    _named(r"\[TOOL_CALLS\]NAME\[ARGS\]", r"(?=\[TOOL_CALLS\])", "json"),  # Mistral.
+]
+
+
+def read_calls(text: str, form: Format, tools: Any) -> tuple[str, list[dict[str, Any]]]:
+    """The text outside the calls, and each call's `name` and `arguments`.
+
+    Raises ValueError for a malformed call. Arguments take the types that `tools` declare.
+    """
+    rest = {"repeats": True, "content_args": {"strip": False}}
+    template = {
+        "start_anchor": "\0",
+        "fields": {"tool_calls": {"repeats": True} | form, "rest": rest},
+    }
+    try:
+        found = parse_response(text, template, prefix="", tools=tools)
+        calls = [call["function"] for call in found.get("tool_calls", [])]
+        calls = [
+            {"name": call["name"], "arguments": call.get("arguments", call.get("parameters", {}))}
+            for call in calls
+        ]
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        cause = error.__cause__ or error
+        raise ValueError(f"{type(cause).__name__}: {cause}") from error
+    if not all(isinstance(c["name"], str) and isinstance(c["arguments"], dict) for c in calls):
+        raise ValueError("a call needs a name, and its arguments as an object")
+    return "".join(found.get("rest", [])), calls
+
+
+def split_reasoning(text: str, opening: str) -> tuple[str, str]:
+    """The reasoning, and the rest. The prompt may have opened it, and a limit may have cut it."""
+    closing = REASONING[opening]
+    if closing in text.partition(opening)[0]:
+        text = opening + text
+    parts = re.split(f"(?s){re.escape(opening)}(.*?)(?:{re.escape(closing)}|\\Z)", text)
+    return "\n".join(parts[1::2]), "".join(parts[::2])

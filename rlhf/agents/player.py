@@ -1,0 +1,235 @@
+"""Plays one source's prompts. Users' code is called in other processes, within time limits."""
+
+import asyncio
+import contextlib
+import functools
+import inspect
+from collections.abc import AsyncIterator, Callable
+from typing import TYPE_CHECKING, Any
+
+import psutil
+
+from rlhf.agents import tools
+from rlhf.agents.chat import Chat, Message
+from rlhf.agents.program import load_main
+from rlhf.agents.transcript import Transcript
+from rlhf.config.schema import Config, RolloutConfig
+from rlhf.data import Renderer
+from rlhf.data.render import as_messages
+from rlhf.data.stop_strings import StopStrings
+from rlhf.errors import InputError
+from rlhf.processes.pool import Clock, Process, ProcessPool
+from rlhf.processes.worker import Failure
+from rlhf.samples import Messages
+
+if TYPE_CHECKING:
+    from rlhf.agents.endpoint import Endpoint
+
+_PROCESS_BYTES = 64 * 2**20
+_CLOSE_S = 10
+"""The least time that an environment gets to close, even if its episode has none left."""
+
+
+class Shared:
+    """What the players of one replica share: places for processes, and the endpoint."""
+
+    def __init__(self, config: RolloutConfig, sharers: int, node: str) -> None:
+        self._config, self._node = config, node
+        fit = psutil.virtual_memory().total // sharers // _PROCESS_BYTES
+        count = config.concurrent_episodes or max(min(fit, 512), 1)
+        # Tools have places of their own, since episodes hold theirs while they wait for them.
+        self.episodes, self.tools = asyncio.Semaphore(count), asyncio.Semaphore(count)
+
+    @functools.cached_property
+    def endpoint(self) -> "Endpoint":
+        from rlhf.agents.endpoint import Endpoint  # OpenAI's types take a second to import.
+
+        return Endpoint(self._config, self._node)
+
+
+class Player:
+    def __init__(self, config: Config, tokenizer: Any, stop_tokens: list[int]) -> None:
+        """Refuses what cannot work. It starts nothing, so the driver builds one too."""
+        self.config, rollout = config, config.rollout
+        self.key = rollout.played_by
+        """The key and value that define the episode, or None for a plain one."""
+        self.schemas = [tools.schema(tool) for tool in tools.load(rollout.tools).values()]
+        self.renderer = Renderer(tokenizer, config.data, self.schemas or None)
+        if rollout.tools or rollout.environment or rollout.agent:
+            self.chat = Chat(self.renderer, stop_tokens, str(self.key))
+            self.chat.bridge({}, -1, [{"role": "user", "content": "?"}])
+            strings = rollout.stop_strings
+            self._stop_strings = StopStrings(tokenizer, strings) if strings else None
+        if rollout.tools and self.chat.no_tools:
+            raise InputError(f"rollout.tools: {self.chat.no_tools}")
+
+    def check(self, say: Callable[[str], None]) -> None:
+        """Import the user's code here, and see that it can be called as it will be."""
+        rollout = self.config.rollout
+        main = load_main(rollout, self.config.args)
+        wanted = ["prompt", *["generate"] * bool(rollout.episode)]
+        wanted += ["base_url", "api_key"] * bool(rollout.agent)
+        try:
+            inspect.signature(main or (lambda prompt: None)).bind(*wanted)
+        except TypeError as error:
+            raise InputError(f"{self.key} must take ({', '.join(wanted)}): {error}") from error
+        if rollout.episode and not inspect.iscoroutinefunction(main):
+            raise InputError(f"{self.key} must be an async function")
+        made = getattr(main, "func", main)
+        if rollout.environment and inspect.isclass(made) and not hasattr(made, "step"):
+            raise InputError(f"{self.key} needs a method step(self, reply)")
+        if rollout.agent and self.chat.no_tools:
+            say(f"{self.key}: requests with tools will be refused: {self.chat.no_tools}")
+        elif rollout.tools and not self.chat.lists(self.schemas):
+            say("The chat template does not list rollout.tools, so your prompts must describe them")
+
+    def start(self, shared: Shared) -> None:
+        self._shared, rollout = shared, self.config.rollout
+        if rollout.agent:
+            self._endpoint = shared.endpoint
+        if self.key:
+            tokenizer = self.renderer.tokenizer if rollout.episode else None
+            setup = "rlhf.agents.program:UserCode", rollout, self.config.args, tokenizer
+            self.pool = ProcessPool(self.key, *setup, preload=True)
+
+    async def play(self, transcript: Transcript) -> None:
+        """Fills in the transcript, or raises `Failure`."""
+        rollout = self.config.rollout
+        try:
+            if rollout.episode:
+                await self._episode(transcript)
+            elif rollout.agent:
+                await self._agent(transcript)
+            elif rollout.environment:
+                await self._environment(transcript)
+            else:
+                await self._converse(transcript, transcript.prompt.ids, None)
+        finally:
+            await transcript.finish()
+
+    @contextlib.asynccontextmanager
+    async def _process(
+        self, places: asyncio.Semaphore, clock: Clock, kind: str | None = None
+    ) -> AsyncIterator[Process]:
+        async with contextlib.AsyncExitStack() as stack:
+            with clock.paused():
+                await stack.enter_async_context(places)
+                process = await stack.enter_async_context(self.pool.borrow(kind))
+            yield process
+
+    async def _episode(self, transcript: Transcript) -> None:
+        prompt, clock = transcript.prompt, transcript.clock
+        longest = len(prompt.ids) + self.config.rollout.max_new_tokens
+        async with self._process(self._shared.episodes, clock) as process:
+            process.on_question = transcript.request
+            transcript.contexts = await process.call(
+                clock, "episode", prompt, longest, transcript.stream
+            )
+
+    async def _agent(self, transcript: Transcript) -> None:
+        async with (
+            self._process(self._shared.episodes, transcript.clock) as process,
+            self._endpoint.session(transcript, self.chat) as (url, key),
+        ):
+            reward = await process.call(transcript.clock, "agent", transcript.prompt, url, key)
+        if not transcript.contexts:
+            raise Failure(
+                "invalid",
+                "returned with no reply from the model. Give its client base_url and api_key",
+            )
+        transcript.contexts[-1].reward = reward
+
+    async def _environment(self, transcript: Transcript) -> None:
+        prompt, clock = transcript.prompt, transcript.clock
+        async with self._process(self._shared.episodes, clock) as process:
+
+            async def close() -> None:
+                await process.call(
+                    clock
+                    if clock.left > _CLOSE_S
+                    else Clock("the limit for close, in seconds", _CLOSE_S),
+                    "close",
+                )
+
+            try:
+                ids = prompt.ids
+                if first := await process.call(clock, "reset", prompt):
+                    ids = self.chat.render(
+                        _followed_by(prompt.content, first), self.schemas or None
+                    )
+                    if len(ids) > (limit := self.config.data.max_prompt_tokens):
+                        text = f"its first observation makes the prompt {len(ids)} tokens long"
+                        raise Failure("invalid", f"{text}. Raise data.max_prompt_tokens={limit}")
+                await self._converse(transcript, ids, process)
+            except Failure:
+                with contextlib.suppress(Failure):  # The first failure is the one to tell.
+                    await close()
+                raise
+            await close()
+
+    async def _converse(self, transcript: Transcript, ids: list[int], game: Process | None) -> None:
+        """Tools answer a reply that calls them. Any other goes to the environment, or ends it."""
+        context = transcript.begin(ids)
+        context.reward = 0.0 if game else None
+        for left in reversed(range(self.config.rollout.turn_limit)):
+            before = context.context
+            if not (reply := await transcript.reply(context)).ids or not self.key:
+                return
+            offered = self.schemas if reply.finish_reason == "stop" else None
+            message, fault = self.chat.read(before, reply.ids, offered, self._stop_strings)
+            transcript.note(message, len(reply.ids))
+            calls = [call["function"] for call in message.get("tool_calls", ())]
+            answers: Messages = []
+            if fault and left:
+                answers = [{"role": "tool", "name": "unknown", "content": f"Error: {fault}"}]
+            elif calls and left:
+                answers = await _all([self._tool(call, transcript.clock) for call in calls])
+            elif game and not (calls or fault):
+                observation, reward, done = await game.call(
+                    transcript.clock, "step", message["content"]
+                )
+                context.reward = (context.reward or 0.0) + reward
+                answers = [] if done or not left else [{"role": "user", "content": observation}]
+            if not answers:
+                return
+            for answer in answers:
+                transcript.note(answer)
+            transcript.observe(context, self.chat.answer(message, reply.ids[-1], answers))
+
+    async def _tool(self, call: dict[str, Any], episode: Clock) -> Message:
+        """A call that fails or times out is an answer too: the model reads the error."""
+        names, limit = (
+            [s["function"]["name"] for s in self.schemas],
+            self.config.rollout.tool_timeout_s,
+        )
+        answer = {"role": "tool", "name": call["name"]}
+        if call["name"] not in names:
+            return answer | {"content": f"Error: the tools are {', '.join(names)}"}
+        async with self._process(self._shared.tools, episode, call["name"]) as process:
+            clock = min(Clock("rollout.tool_timeout_s", limit), episode, key=lambda own: own.left)
+            try:
+                result = await process.call(clock, "tool", call["name"], call["arguments"])
+            except Failure as failure:
+                if failure.cause == "timeout" and clock is episode:
+                    raise
+                late = f"no result within {limit:g} seconds"
+                text = late if failure.cause == "timeout" else failure.text.removeprefix("raised ")
+                result = f"Error: {text}"
+        return answer | {"content": result}
+
+
+async def _all(calls: list[Any]) -> Messages:
+    """Like `gather`, but no call outlives a failure of another."""
+    results = await asyncio.gather(*calls, return_exceptions=True)
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+    return [result for result in results if isinstance(result, dict)]
+
+
+def _followed_by(content: str | Messages, observation: str) -> Messages:
+    """Many templates take no two user messages in a row."""
+    *earlier, last = as_messages(content)
+    if last["role"] != "user":
+        return [*earlier, last, {"role": "user", "content": observation}]
+    return [*earlier, last | {"content": f"{last['content']}\n\n{observation}"}]

@@ -1,0 +1,81 @@
+"""The program of a process that runs a user's episode, tools, environment or agent."""
+
+import dataclasses
+import numbers
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Any
+
+from rlhf.agents import episodes, tools
+from rlhf.config.schema import RolloutConfig
+from rlhf.plugins import load_function, with_args
+from rlhf.processes.worker import Failure, Worker
+from rlhf.samples import Prompt, Trajectory
+
+
+class UserCode:
+    def __init__(self, config: RolloutConfig, args: dict[str, Any], tokenizer: Any) -> None:
+        self._tokenizer, self._turn_tokens = tokenizer, config.max_turn_tokens
+        self._tools = {name: tools.bound(f, args) for name, f in tools.load(config.tools).items()}
+        self._main = load_main(config, args)
+        self._environment: Any = None
+
+    def episode(self, prompt: Prompt, max_length: int, stream: tuple[int, ...]) -> list[Trajectory]:
+        ask = Worker.current.ask
+        generate = episodes.Generate(self._tokenizer, max_length, ask, stream, self._turn_tokens)
+        played = episodes.checked(_run(self._main, prompt, generate))
+        names = [field.name for field in dataclasses.fields(Trajectory)]
+        own = [{name: getattr(trajectory, name) for name in names} for trajectory in played]
+        return [Trajectory(**fields | {"reward": _plain(fields["reward"])}) for fields in own]
+
+    def agent(self, prompt: Prompt, base_url: str, api_key: str) -> Any:
+        return _plain(_run(self._main, prompt, base_url, api_key))
+
+    def tool(self, name: str, arguments: dict[str, Any]) -> str:
+        return str(_run(self._tools[name], **arguments))
+
+    def reset(self, prompt: Prompt) -> str | None:
+        self._environment = self._main(prompt)
+        first = _run(getattr(self._environment, "reset", lambda: None))
+        if not isinstance(first, str | None):
+            raise Failure("invalid", f"reset returned {first!r:.100}; expected a text or None")
+        return first
+
+    def step(self, reply: str) -> tuple[str, float, bool]:
+        match _plain(returned := _run(self._environment.step, reply)):
+            case [observation, float(reward), float(done)] if done or isinstance(returned[0], str):
+                return str(observation), reward, bool(done)
+        expected = "a text, a number and whether it is done"
+        raise Failure("invalid", f"step returned {returned!r:.100}; expected {expected}")
+
+    def close(self) -> None:
+        environment, self._environment = self._environment, None
+        _run(getattr(environment, "close", lambda: None))
+
+
+def load_main(config: RolloutConfig, args: dict[str, Any]) -> Any:
+    """The user's episode, environment or agent, if there is one."""
+    if config.environment and "://" in config.environment:
+        from rlhf.agents.openenv import OpenEnv
+
+        return OpenEnv.at(config.environment)
+    for name in ("episode", "environment", "agent"):
+        if spec := getattr(config, name):
+            return with_args(load_function(spec, f"rollout.{name}"), args)
+    return None
+
+
+def _run(function: Any, /, *args: Any, **keywords: Any) -> Any:
+    return Worker.current.finish(function(*args, **keywords))
+
+
+def _plain(value: Any) -> Any:
+    """In types that the parent can read without the user's modules."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping):
+        return {str(name): _plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if isinstance(value, numbers.Real | Decimal):
+        return float(value)
+    return None if value is None else str(value)

@@ -1,0 +1,183 @@
+"""Environments in their own processes: turns, limits, failures and teardown."""
+
+import json
+import re
+import socket
+import subprocess
+import sys
+import time
+from collections import Counter
+
+import psutil
+import pytest
+from harness import PLUGINS, read_lines
+from scripted import TOKENIZER, UNSPELT, call, play, play_all, text
+
+from rlhf.errors import InputError
+from rlhf.processes.worker import Failure
+
+FILE = f"{PLUGINS}/environments.py"
+
+
+def notes(log, kind):
+    lines = map(str.split, log.read_text().splitlines())
+    return [[int(word) for word in rest] for first, *rest in lines if first == kind]
+
+
+def test_a_game_with_a_tool_is_the_templates_conversation_with_the_sampled_tokens():
+    replies = "1", call("echo", text="hint"), "7", "2", "3"
+    transcript = play(*replies, environment=f"{FILE}:Count", tools=[f"{PLUGINS}/tools.py:echo"])
+    (context,) = transcript.contexts
+    heard = [("user", "Go\n\nCount."), ("user", "Yes"), ("tool", "hint"), ("user", "<|start|>No")]
+    turns = zip([*heard, ("user", "Yes")], replies, strict=True)
+    pairs = [pair for other, reply in turns for pair in (other, ("assistant", reply))]
+    messages = [{"role": role, "content": content} for role, content in pairs]
+    assert TOKENIZER.decode(context.context) + "\n" == TOKENIZER.apply_chat_template(
+        messages, tokenize=False
+    )
+    assert text(context, True) == "".join(f"{reply}<|end|>" for reply in replies)
+    assert context.ids.count(UNSPELT) == 5 and context.context.count(1) == 10
+    assert (context.reward, context.finish_reason) == (9, "stop")
+
+
+def test_a_turn_that_is_cut_is_played_and_ended_by_the_template():
+    keys = {"environment": f"{FILE}:Count", "max_turn_tokens": 2, "max_turns": 2}
+    (context,) = play("1 and", "2 and", **keys).contexts
+    assert context.reward == 6 and text(context, False).startswith("<|end|>\n<|start|>user\nYes")
+
+
+def test_a_failure_names_its_cause_and_line_and_spares_the_neighbours(tmp_path):
+    faults = {
+        "raise": ("raised", r"raised KeyError: 'a bug' \(at .*environments.py line \d+\)"),
+        "spin": ("timeout", r"longer than rollout.episode_timeout_s=3 \(at .*environments.py line"),
+        "sleep": ("timeout", r"\(at .*environments.py line"),
+        "wait": ("timeout", r"\(at .*environments.py line"),
+        "invalid": ("invalid", "step returned 'nonsense'; expected"),
+        "deaf": ("timeout", "episode_timeout_s=3$"),
+        "exit": ("exited", r"ended its process \(exit status 3\)"),
+    }
+    log, scripts = tmp_path / "log", [[reply] for reply in [*faults, "leak", "fine"]]
+    keys = {"environment": f"{FILE}:Fragile", "episode_timeout_s": 3, "columns": {"log": str(log)}}
+    *failures, leaky, fine = play_all(scripts, **keys)
+    for failure, (cause, message) in zip(failures, faults.values(), strict=True):
+        assert failure.cause == cause and re.search(message, str(failure))
+    assert leaky.contexts[0].reward == fine.contexts[0].reward == 1
+    assert sorted(row for row, _ in notes(log, "closed")) == [0, 1, 2, 3, 4, 7, 8]
+    assert not any(psutil.pid_exists(n[-1]) for n in notes(log, "closed") + notes(log, "child"))
+
+
+def test_a_process_is_reused_until_it_leaks(tmp_path):
+    keys = {"environment": f"{FILE}:Fragile", "columns": {"log": str(tmp_path / "log")}}
+    play_all([["fine"], ["raise"], ["leak"], ["fine"]], concurrent_episodes=1, **keys)
+    first, second, third, fourth = (pid for _, pid in notes(tmp_path / "log", "closed"))
+    assert first == second == third != fourth
+
+
+def test_waiting_for_the_model_or_for_a_process_is_not_the_episodes_time():
+    keys = {"environment": f"{FILE}:Count", "episode_timeout_s": 2, "concurrent_episodes": 1}
+    played = play_all([["1", "2", "3"]] * 2, wait_s=0.8, **keys)
+    assert [transcript.contexts[0].reward for transcript in played] == [9, 9]
+
+
+@pytest.mark.parametrize(("opened", "importers"), [("None", 1), ("open(__file__)", 3)])
+def test_a_file_is_imported_once_unless_that_leaves_something_open(tmp_path, opened, importers):
+    (tmp_path / "game.py").write_text(
+        f"import os\nPID, KEPT = os.getpid(), {opened}\nclass Game:\n"
+        "    def __init__(self, prompt): pass\n    def step(self, reply): return '', PID, True"
+    )
+    played = play_all(
+        [["a"]] * 3, environment=f"{tmp_path}/game.py:Game", wait_s=2 * (importers > 1)
+    )
+    pids = {transcript.contexts[0].reward for transcript in played}
+    assert (len(pids) > 1) == (importers > 1)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"environment": f"{PLUGINS}/episodes.py:with_holes"}, r"must take \(prompt\)"),
+        ({"environment": "pathlib:Path"}, "needs a method step"),
+        ({"environment": "ws://127.0.0.1:1"}, "http:// or https://"),
+        ({"environment": f"{FILE}:Count", "data": {"raw": True}}, "Set data.raw=false"),
+        ({"agent": f"{FILE}:Count"}, r"must take \(prompt, base_url, api_key\)"),
+    ],
+)
+def test_what_cannot_be_played_is_refused(keys, message):
+    with pytest.raises(InputError, match=message):
+        play(**keys)
+
+
+def test_an_episode_that_hangs_ends_the_run_with_its_row_and_line(train, tmp_path):
+    row = {"prompt": "Hi", "answer": 0, "fault": "spin", "log": str(tmp_path / "log")}
+    (tmp_path / "rows.jsonl").write_text(json.dumps(row))
+    keys = f"rollout.environment={FILE}:FragileByRow", f"data.train={tmp_path}/rows.jsonl"
+    result = train(
+        *keys,
+        "rollout.episode_timeout_s=3",
+        "rollout.max_new_tokens=60",
+        "rollout.max_turn_tokens=4",
+        expect=1,
+    )
+    assert re.search(r"rows.jsonl line 1: took longer.*environments.py line", result.output)
+
+
+@pytest.mark.slow
+def test_2000_episodes_of_which_100_go_wrong(train, tmp_path):
+    """Leaking ones are trained on. Only those that ended their process cannot be closed."""
+    log, faults = tmp_path / "log", ["raise", "spin", "sleep", "exit", "leak"]
+    rows = [
+        {"prompt": f"Row {n}", "answer": n, "log": str(log), "fault": (faults + [""] * 20)[n % 25]}
+        for n in range(500)
+    ]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    keys = "rollout.episode_timeout_s=10 rollout.max_turn_tokens=2 rollout.max_new_tokens=60"
+    keys += " reward.function=null reward.on_error=skip data.prompts_per_step=250"
+    keys += " run.saved_samples=1000 rollout.concurrent_episodes=96 run.keep_checkpoints=0"
+    result = train(
+        f"rollout.environment={FILE}:FragileByRow",
+        f"data.train={tmp_path}/rows.jsonl",
+        *keys.split(),
+    )
+    counts = sum((Counter(row) for row in result.steps), Counter())
+    causes = {name: counts[f"rollout/failed/{name}"] for name in ("raised", "timeout", "exited")}
+    assert counts["rollout/failed"] == 80 and causes == {"raised": 20, "timeout": 40, "exited": 20}
+    assert (
+        not counts["reward/skipped"]
+        and not counts["rollout/truncated"]
+        and counts["rollout/turn_truncated"]
+    )
+    trained = Counter(s["answer"] for step in (1, 2) for s in result.samples(step))
+    assert trained == {n: 3 if n % 25 < 4 else 4 for n in range(500)}
+    closed = Counter(row for row, _ in notes(log, "closed"))
+    assert closed == {n: 3 if n % 25 == 3 else 4 for n in range(500)}
+    failed = [
+        row for n in (1, 2) for row in read_lines(result.folder / f"samples/failed-{n}.jsonl")
+    ]
+    assert sorted(row["row"] - 1 for row in failed) == [n for n in range(500) if n % 25 < 4]
+    assert "timeout: 40 episodes left out" in (result.folder / "report.html").read_text()
+    pids = {note[-1] for note in notes(log, "closed") + notes(log, "child")}
+    deadline = time.monotonic() + 60
+    while any(map(psutil.pid_exists, pids)):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+@pytest.mark.slow
+def test_an_openenv_server_is_played():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url, number = f"http://127.0.0.1:{listener.getsockname()[1]}", listener.fileno()
+        command = [sys.executable, f"{PLUGINS}/openenv_server.py", str(number)]
+        server = subprocess.Popen(command, pass_fds=[number])
+    try:
+        scripts = [["2", "seven", '{"guess": 7}'], ["7"]] * 3
+        keys = {"environment": url, "columns": {"reset": {"seed": 7}}}
+        played = play_all(scripts, concurrent_episodes=2, **keys)
+        assert [transcript.contexts[0].reward for transcript in played] == [0.75, 1] * 3
+        assert "Go\n\nGuess." in TOKENIZER.decode(played[0].contexts[0].prompt_ids)
+        higher, invalid = (turn["content"] for turn in played[0].turns[1::2])
+        assert higher == "Higher" and invalid.startswith("Error: guess: Input should be")
+    finally:
+        server.kill()
+        server.wait()
+    with pytest.raises(Failure, match="Is it running"):
+        play("7", environment=url)

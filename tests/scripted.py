@@ -1,0 +1,72 @@
+"""Plays episodes in real processes, with a script in the engine's place."""
+
+import asyncio
+import json
+
+import tiny
+
+from rlhf.agents.player import Player, Shared
+from rlhf.agents.transcript import Transcript
+from rlhf.config.inputs import DataConfig
+from rlhf.config.schema import Config, RolloutConfig
+from rlhf.processes.worker import Failure
+from rlhf.samples import Prompt, Reply
+
+TOKENIZER = tiny.tokenizer()
+UNSPELT = 300
+"""It has no text, so no encoding of a reply brings it back. Each scripted reply starts with it."""
+
+
+def call(name, **arguments):
+    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
+
+
+def play_all(scripts, tokenizer=TOKENIZER, ending=(0,), data=None, wait_s=0, columns=None, **keys):
+    """One episode for each script, whose row's answer is its number. Gives transcripts or failures.
+
+    A script is a list of replies. `keys` are those of `rollout`.
+    """
+    rollout = RolloutConfig(**{"max_new_tokens": 2000} | keys)
+    config = Config(rollout=rollout, data=DataConfig(**data or {}), args={"factor": 3})
+    player = Player(config, tokenizer, [0])
+    player.check(print)
+
+    async def one(number, script):
+        replies = iter(script)
+
+        async def complete(ids, limit, seed):
+            await asyncio.sleep(wait_s)
+            reply = [UNSPELT, *tokenizer.encode(next(replies)), *ending]
+            kept = reply[:limit]
+            return Reply(kept, [-1.0] * len(kept), "stop" if kept == reply else "length")
+
+        prompt = Prompt(
+            "d.jsonl line 1", "Go", number, columns or {}, ids=player.renderer.encode("Go")
+        )
+        transcript = Transcript(config, prompt, complete, (0,))
+        try:
+            await player.play(transcript)
+        except Failure as failure:
+            return failure
+        return transcript
+
+    async def run():
+        player.start(Shared(rollout, 1, "127.0.0.1"))
+        try:
+            return await asyncio.gather(*(one(*each) for each in enumerate(scripts)))
+        finally:
+            player.pool.close()
+
+    return asyncio.run(run())
+
+
+def play(*replies, **options):
+    (transcript,) = play_all([replies], **options)
+    if isinstance(transcript, Failure):
+        raise transcript
+    return transcript
+
+
+def text(context, live, tokenizer=TOKENIZER):
+    pairs = zip(context.ids, context.mask, strict=True)
+    return tokenizer.decode([token for token, mask in pairs if mask == live])
