@@ -33,7 +33,15 @@ class IdleWorker:
     def start(self, address):
         return SimpleNamespace(data_rank=next(self._ranks), reports=True, why_padded=None)
 
-    def expect(self, buckets, dtype, readers=0):
+    def lay_out(self, size):
+        """As many buckets and tensors as a 7B model has."""
+        entry = "model.layers.{}.self_attn.q_proj.weight", [3584, 3584], "bfloat16", 0
+        return [
+            {"size": size, "entries": [(entry[0].format(n), *entry[1:]) for n in range(11)]}
+            for _ in range(int(15e9 // size))
+        ]
+
+    def expect(self, buckets, readers=0):
         return [{}] * readers
 
     def open_update_group(self, timeout_s):

@@ -12,7 +12,8 @@ from rlhf.checkpoints import export, shards, store
 from rlhf.checkpoints.pieces import Piece, RankState
 from rlhf.errors import InputError, RunError
 from rlhf.launch import hub
-from rlhf.models import DTYPES, Source
+from rlhf.models import DTYPES, Source, parts
+from rlhf.models.mapping import Mapping
 from rlhf.plugins import require
 from rlhf.training.backends.hf import lora
 
@@ -22,26 +23,30 @@ def write(checkpoint: store.Checkpoint, out: Path, source: Source, dtype: str) -
     """The base model supplies the config, the tokenizer and, under LoRA, the frozen weights."""
     source.config()
     model, identity = source.load("fp32"), checkpoint.state["identity"]
-    shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+    mapping, sees = Mapping(source, model, DTYPES[dtype]), identity.get("model.train_vision", False)
+    frozen = {} if sees else parts.towers(model)
+    for tower in frozen.values():
+        tower.requires_grad_(False)
     if identity["model.lora_rank"]:
         require("peft", "A LoRA checkpoint", "lora")
-        lora.add(model, identity["model.lora_rank"], identity["model.lora_alpha"])
+        lora.add(model, identity["model.lora_rank"], identity["model.lora_alpha"], sees)
     trained = {f"model.{name}": p for name, p in model.named_parameters() if p.requires_grad}
     pieces = [Piece(name, "weight", (0,) * p.ndim, p.data) for name, p in trained.items()]
     state = RankState({name: tuple(p.shape) for name, p in trained.items()}, pieces)
     try:
-        shards.load(checkpoint.files("actor"), state)
+        shards.load(checkpoint.files("actor"), state, frozen=tuple(f"model.{n}." for n in frozen))
     except InputError as error:
         other = f"--model={source.path} is not the model of {checkpoint.folder}"
         raise InputError(f"{other}: {error}") from error
-    merger, parameters = lora.Merger(model), dict(model.named_parameters())
+    merger, whole = lora.Merger(model), model.state_dict()
 
-    def weights(names: list[str]) -> Iterator[tuple[str, Tensor]]:
-        for name in names:
-            parts = [parameters[part].data for part in merger.sources(name)]
-            yield name, merger.merge(name, parts).to(DTYPES[dtype])
+    def weights() -> Iterator[tuple[str, Tensor]]:
+        for group in mapping.groups:
+            yield from mapping.to_source(
+                group, [merger.merge(n, whole) for n in group.held.values()]
+            )
 
-    export.write(out, source, shapes, weights, identity["data.chat_template"])
+    export.write(out, source, mapping, weights(), identity["data.chat_template"])
 
 
 def _base_model(checkpoint: store.Checkpoint) -> str:

@@ -3,16 +3,23 @@
 import statistics
 
 import torch
-from transformers import AutoModel, AutoModelForCausalLM
+import transformers
+from transformers import AutoConfig, AutoModel
 
 
-def load(path, kind=AutoModelForCausalLM, device="cpu"):
-    return kind.from_pretrained(path, dtype=torch.float32).to(device).eval()
+def load(path, kind=None, device="cpu"):
+    """Under the class that the config names. Only eager attention applies Gemma 2's cap."""
+    config = AutoConfig.from_pretrained(path)
+    kind = kind or getattr(transformers, config.architectures[0])
+    attention = "eager" if config.model_type == "gemma2" else None
+    model = kind.from_pretrained(path, dtype=torch.float32, attn_implementation=attention)
+    return model.to(device).eval()
 
 
 def contexts(model, sample):
     for context in (*sample.get("earlier", ()), sample):
-        yield (torch.tensor(context[name], device=model.device) for name in ("ids", "mask"))
+        ids, mask = (torch.tensor(context[name], device=model.device) for name in ("ids", "mask"))
+        yield ids.long(), mask
 
 
 def score(model, sample, temperature):

@@ -8,7 +8,7 @@ from rlhf.planning.plan import make_plan
 
 def shape(billions, layers, hidden, intermediate, heads, kv_heads):
     sizes = layers, hidden, intermediate, heads, kv_heads, hidden // heads, 151936, 131072
-    return Shape({}, int(billions * 1e9), *sizes)
+    return Shape(int(billions * 1e9), *sizes)
 
 
 SMALL = shape(0.494, 24, 896, 4864, 14, 2)

@@ -10,7 +10,7 @@ CHAT_TEMPLATE = (
 )
 
 
-def tokenizer(chat_template=CHAT_TEMPLATE, reverse=False):
+def tokenizer(chat_template=CHAT_TEMPLATE, reverse=False, **special):
     symbols = [
         "<|end|>",
         "<|start|>",
@@ -25,6 +25,7 @@ def tokenizer(chat_template=CHAT_TEMPLATE, reverse=False):
         pad_token="<|end|>",
         extra_special_tokens=["<|start|>"],
         chat_template=chat_template,
+        **special,
     )
 
 

@@ -18,6 +18,7 @@ from rlhf.data import Renderer
 from rlhf.data.render import as_messages
 from rlhf.data.stop_strings import StopStrings
 from rlhf.errors import InputError
+from rlhf.models import Source
 from rlhf.processes.pool import Clock, Process, ProcessPool
 from rlhf.processes.worker import Failure
 from rlhf.samples import Messages
@@ -48,13 +49,15 @@ class Shared:
 
 
 class Player:
-    def __init__(self, config: Config, tokenizer: Any, stop_tokens: list[int]) -> None:
+    def __init__(
+        self, config: Config, tokenizer: Any, stop_tokens: list[int], source: Source | None = None
+    ) -> None:
         """Refuses what cannot work. It starts nothing, so the driver builds one too."""
         self.config, rollout = config, config.rollout
         self.key = rollout.played_by
         """The key and value that define the episode, or None for a plain one."""
         self.schemas = [tools.schema(tool) for tool in tools.load(rollout.tools).values()]
-        self.renderer = Renderer(tokenizer, config.data, self.schemas or None)
+        self.renderer = Renderer(tokenizer, config.data, self.schemas or None, source)
         if rollout.tools or rollout.environment or rollout.agent:
             self.chat = Chat(self.renderer, stop_tokens, str(self.key))
             self.chat.bridge({}, -1, [{"role": "user", "content": "?"}])

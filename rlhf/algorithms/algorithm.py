@@ -30,6 +30,7 @@ class Algorithm:
         self.ignores_zero_advantage = (
             config.loss in losses.POLICY_LOSSES
             and not (self.kl_in_loss or config.entropy_coef or self.reads_tokens)
+            and not config.router_loss_coef
         )  # fmt: skip
         """A sample whose advantage is 0 has no gradient, and needs no backward pass."""
 

@@ -46,19 +46,28 @@ def _on_host(piece: Piece) -> Piece:
     return replace(piece, tensor=copy.copy_(piece.tensor))
 
 
-def load(files: list[ShardFile], state: RankState, rank: int = 0, ranks: int = 1) -> None:
-    """Fill the pieces from a checkpoint of any layout. Raises `Damaged` if what it reads is."""
+def load(
+    files: list[ShardFile],
+    state: RankState,
+    rank: int = 0,
+    ranks: int = 1,
+    frozen: tuple[str, ...] = (),
+) -> None:
+    """Fill the pieces from a checkpoint of any layout. Raises `Damaged` if what it reads is.
+
+    What it holds under the `frozen` prefixes is not read: the first release saved vision towers.
+    """
     with ThreadPoolExecutor(READERS) as pool:
         reads = [
             pool.submit(reader.read, entry, box, piece.part(box))
-            for reader, entry, box, piece in _locate(files, state, (rank + 0.5) / ranks)
+            for reader, entry, box, piece in _locate(files, state, (rank + 0.5) / ranks, frozen)
         ]
     for read in reads:
         read.result()
 
 
 def _locate(
-    files: list[ShardFile], state: RankState, place: float
+    files: list[ShardFile], state: RankState, place: float, frozen: tuple[str, ...]
 ) -> Iterator[tuple[Reader, Entry, Box, Piece]]:
     """Find each part of each piece. `place`, from 0 to 1, is this rank's among the ranks.
 
@@ -74,11 +83,15 @@ def _locate(
     missing: dict[tuple[str, str], list[tuple[Piece, Box]]] = defaultdict(list)
     for piece in state.pieces:
         if piece.tensor.numel():
-            missing[piece.parameter, piece.key].append((piece, piece.box))
+            missing[_canonical(piece.parameter), piece.key].append((piece, piece.box))
+    wanted = {(_canonical(name), shape) for name, shape in state.shapes.items()}
     for reader in readers:
-        if odd := sorted(dict((shapes or reader.shapes).items() ^ state.shapes.items())):
+        stored = (shapes or reader.shapes).items()
+        trained = {(_canonical(n), shape) for n, shape in stored if not n.startswith(frozen)}
+        if odd := sorted(dict(trained ^ wanted)):
             raise InputError(f"the checkpoint and the model differ in {', '.join(odd[:3])}")
-        for name, entries in reader.entries.items():
+        for (parameter, key), entries in reader.entries.items():
+            name = _canonical(parameter), key
             for entry in entries:
                 for piece, box in missing.pop(name, []):
                     if (found := overlap(box, entry.box)) is not None:
@@ -88,3 +101,8 @@ def _locate(
         if not missing:
             return
     raise RunError(f"the checkpoint lacks part of {'/'.join(min(missing))}")
+
+
+def _canonical(parameter: str) -> str:
+    """The first release loaded only the language model of some models with a vision tower."""
+    return parameter.replace(".language_model.", ".")

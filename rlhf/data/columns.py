@@ -24,6 +24,7 @@ _ANSWER_TIERS = (
 PROMPT_NAMES = tuple(name for tier in _PROMPT_TIERS for name in tier)
 ANSWER_NAMES = (*(name for tier in _ANSWER_TIERS for name in tier), "output")
 SYSTEM_NAMES = ("system", "system_prompt")
+IMAGE_NAMES = ("images", "image", "image_path", "image_url")
 _STANDARD_NAMES = ("prompt", "data_source", "extra_info")
 
 Field = tuple[str, ...]
@@ -65,11 +66,12 @@ class ColumnLayout:
     """Alpaca's `input`, which follows its `instruction`."""
     slots: dict[str, Field]
     """The columns that the prompt template shows, by their name in it."""
+    images: Field | None = None
 
     @property
     def shown(self) -> set[str]:
         """The columns that the model reads."""
-        fields = (self.prompt, self.system, self.input, *self.slots.values())
+        fields = (self.prompt, self.system, self.input, self.images, *self.slots.values())
         return {field[0] for field in fields if field}
 
     def columns_of(self, row: Row) -> Row:
@@ -80,7 +82,8 @@ class ColumnLayout:
         return row
 
 
-def find_layout(table: Table, config: DataConfig) -> ColumnLayout:
+def find_layout(table: Table, config: DataConfig, sees: bool = False) -> ColumnLayout:
+    """`sees` is whether the model reads images."""
     hidden = set(map(fold, config.hidden_columns))
     visible = {fold(column): (column,) for column in table.columns if fold(column) not in hidden}
     slots = _slots(table, config, hidden)
@@ -108,7 +111,8 @@ def find_layout(table: Table, config: DataConfig) -> ColumnLayout:
     taken = [prompt, answer, *slots.values()]
     systems = [visible[name] for name in SYSTEM_NAMES if name in visible]
     system = next((field for field in systems if field not in taken), None)
-    return ColumnLayout(prompt, answer, system, None if extra in taken else extra, slots)
+    images = next((visible[name] for name in IMAGE_NAMES if sees and name in visible), None)
+    return ColumnLayout(prompt, answer, system, None if extra in taken else extra, slots, images)
 
 
 def _slots(table: Table, config: DataConfig, hidden: set[str]) -> dict[str, Field]:

@@ -3,6 +3,7 @@
 import math
 from operator import itemgetter
 
+from rlhf.data import images
 from rlhf.data.render import LONGEST_TOKEN, Renderer
 from rlhf.errors import InputError
 from rlhf.samples import Messages
@@ -24,12 +25,15 @@ class Gauge:
         self._frames: dict[tuple[str, ...], float] = {}
         self._waiting: dict[int, str] = {}
         self._characters = 0
+        self._image_tokens: dict[tuple[tuple[int, int], ...], int] = {}
         self.overlong: dict[int, int | None] = {}
         """Row -> tokens, or None where the text was too long to be worth counting."""
         self.left_out: dict[str, int] = {}
         """Role -> the first row that has such a message, which the chat template does not show."""
 
-    def add(self, row: int, content: str | Messages) -> None:
+    def add(self, row: int, content: str | Messages, files: tuple[bytes, ...] = ()) -> None:
+        if files:
+            return self._add_with_images(row, content, files)
         if self._upper_bound(row, content) <= self._limit:
             return
         text = self._renderer.text(content)
@@ -40,6 +44,16 @@ class Gauge:
         self._characters += len(text)
         if len(self._waiting) == _BATCH_ROWS or self._characters > _BATCH_CHARACTERS:
             self.flush()
+
+    def _add_with_images(self, row: int, content: str | Messages, files: tuple[bytes, ...]) -> None:
+        """The tokens of images follow from their sizes, so the processor sees each size once."""
+        sizes, text = tuple(map(images.size_of, files)), self._renderer.text(content, True)
+        if sizes not in self._image_tokens:
+            _, shown = self._renderer.expand(text, files)
+            self._image_tokens[sizes] = len(shown.ids) - len(shown.marks)
+        length = len(self._renderer.tokenize([text])[0]) + self._image_tokens[sizes]
+        if length > self._limit:
+            self.overlong[row] = length
 
     def flush(self) -> None:
         if self._waiting:

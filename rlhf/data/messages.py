@@ -71,7 +71,7 @@ def _text(content: Any) -> str:
     if not isinstance(content, list) or not all(map(_is_text_part, content)):
         raise InputError(
             f'a message\'s "content" must be text, not {content!r:.60}. '
-            "Remove the row or, since only text is trained on, its images and sound"
+            "Images need a model with a vision tower, and video and sound are not trained on"
         )
     return "".join(part["text"] for part in content)
 

@@ -25,6 +25,7 @@ class Data:
     """Lines for the user: the columns chosen or unread, and rows dropped, cut or unanswered."""
     unanswered: Prompt | None = None
     """The first row without an answer. A reward that needs one can refuse it before training."""
+    has_images: bool = False
 
 
 @dataclass
@@ -32,6 +33,7 @@ class _Findings:
     check_answer: Callable[[Any], None] | None
     notes: list[str] = field(default_factory=list)
     unanswered: Prompt | None = None
+    has_images: bool = False
 
 
 def load(
@@ -53,7 +55,7 @@ def load(
     elif config.holdout:
         train, val, notes = holdout.split(train, hashes, config, seed)
         found.notes += notes
-    return Data(train, val, list(dict.fromkeys(found.notes)), found.unanswered)
+    return Data(train, val, list(dict.fromkeys(found.notes)), found.unanswered, found.has_images)
 
 
 def _load(
@@ -62,7 +64,7 @@ def _load(
     """Return the usable rows, and each one's `prompt_hash`."""
     tables, masks, overlong, hashes = [], [], 0, array("q")
     for table, digest in sources.read(value, key, config):
-        source = Rows(table, digest, config, renderer.chat)
+        source = Rows(table, digest, config, renderer.chat, renderer.sees)
         found.notes += table.notes
         start = len(found.notes)
         rows = _check_rows(source, renderer, found, hashes)
@@ -91,13 +93,14 @@ def _check_rows(
     gauge, unanswered = Gauge(renderer), []
     for index, row in enumerate(table.scan(layout.shown | set((layout.answer or ())[:1]))):
         try:
-            content, answer = source.builder.build(row)
-            gauge.add(index, content)
+            content, answer, files = source.build(row)
+            gauge.add(index, content, files)
+            found.has_images |= bool(files)
             if found.check_answer and answer is not None:
                 found.check_answer(answer)
         except InputError as error:
             raise InputError(f"{table.origin(index)}: {error}{_hint(source)}") from error
-        hashes.append(holdout.prompt_hash(content))
+        hashes.append(hash((holdout.prompt_hash(content), files)))
         if answer is None:
             unanswered.append(index)
         if gauge.overlong and config.overlong == "stop":
@@ -110,6 +113,8 @@ def _check_rows(
             f"{gauge.overlong[overlong[0]] or 'far too many'} tokens, and "
             f"data.max_prompt_tokens={config.max_prompt_tokens}. Raise the limit, or set "
             f"data.overlong to drop, cut_left or cut_right{_hint(source)}"
+            + ". model.processor_args can shrink images"
+            * bool(source.prompt(overlong[0]).images)
         )
     if config.overlong == "drop":
         unanswered = [index for index in unanswered if index not in gauge.overlong]
@@ -144,6 +149,11 @@ def _hint(source: Rows) -> str:
 def _check_cuts(source: Rows, renderer: Renderer, rows: list[int]) -> None:
     gauge = Gauge(renderer)
     for row in rows:
+        if source.prompt(row).images:
+            raise InputError(
+                f"{source.table.origin(row)}: a prompt with images is too long, and cannot be cut. "
+                "Raise data.max_prompt_tokens, or set data.overlong=drop"
+            )
         gauge.add(row, renderer.shorten(source.prompt(row).content, 1))
     gauge.flush()
     if gauge.overlong:

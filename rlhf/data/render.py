@@ -1,13 +1,17 @@
 """Turns a prompt into the token ids that the engine and the trainer both see."""
 
 import bisect
+import functools
 from pathlib import Path
 from typing import Any
 
 from rlhf.config.inputs import DataConfig
+from rlhf.data import images
 from rlhf.data.content import continues
 from rlhf.errors import InputError
-from rlhf.samples import Messages
+from rlhf.models import Source
+from rlhf.models.vision import Processor
+from rlhf.samples import Images, Messages, Prompt
 
 LONGEST_TOKEN = 256
 """In characters. Text longer than this for each allowed token is over-long unseen."""
@@ -15,8 +19,13 @@ LONGEST_TOKEN = 256
 
 class Renderer:
     def __init__(
-        self, tokenizer: Any, config: DataConfig, tools: list[dict[str, Any]] | None = None
+        self,
+        tokenizer: Any,
+        config: DataConfig,
+        tools: list[dict[str, Any]] | None = None,
+        source: Source | None = None,
     ) -> None:
+        """Images need the `source` of the tokenizer."""
         self.tokenizer = tokenizer
         self.config = config
         self.template = template = _chat_template(config)
@@ -37,6 +46,37 @@ class Renderer:
         }
         self._bos = tokenizer.bos_token_id
         self._adds_bos = not self.chat and tokenizer("a")["input_ids"][:1] == [self._bos]
+        self._source = source
+        self.sees = bool(source and source.sees())
+        """Whether the model reads images."""
+        self._needs_parts = False
+        if self.sees and self.chat:  # Some templates for images show nothing of a plain string.
+            self._needs_parts = "a question" not in self.text("a question")
+
+    def fill_in(self, prompt: Prompt) -> None:
+        """Give it its `ids` and `image_tokens`."""
+        if prompt.images:
+            text = self.text(prompt.content, True)
+            prompt.ids, prompt.image_tokens = self.expand(text, prompt.images)
+        else:
+            prompt.ids = self.encode(prompt.content)
+
+    def expand(self, text: str, files: tuple[bytes, ...]) -> tuple[list[int], Images]:
+        processor = self._processor
+        if not self.chat or text.count(processor.mark) != len(files):
+            raise InputError(
+                f"the chat template must write {processor.mark} once for each image. "
+                "Set data.chat_template to one that does, and data.raw=false"
+            )
+        try:
+            return processor.expand(text, files)
+        except ValueError as error:
+            raise InputError(f"the model's processor refuses the images: {error}") from error
+
+    @functools.cached_property
+    def _processor(self) -> Processor:
+        assert self._source  # Or no row would have images.
+        return self._source.processor()
 
     def encode(self, content: str | Messages) -> list[int]:
         """The final ids, cut to `data.max_prompt_tokens` if `data.overlong` asks for it."""
@@ -45,10 +85,13 @@ class Renderer:
             return self._cut(content)
         return ids
 
-    def text(self, content: str | Messages) -> str:
+    def text(self, content: str | Messages, with_images: bool = False) -> str:
         if self.chat:
+            turns = as_messages(content)
+            if with_images or self._needs_parts:
+                turns = images.with_parts(turns, with_images)
             try:
-                return self.tokenizer.apply_chat_template(as_messages(content), **self._options)
+                return self.tokenizer.apply_chat_template(turns, **self._options)
             except Exception as error:  # A template is a program, and may raise anything.
                 raise InputError(
                     f"the chat template raised {type(error).__name__}: {error}. "

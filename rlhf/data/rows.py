@@ -4,28 +4,49 @@ import bisect
 import copy
 import hashlib
 import itertools
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from rlhf.config.inputs import DataConfig
+from rlhf.data import images
 from rlhf.data.columns import find_layout
 from rlhf.data.content import Builder
-from rlhf.data.table import Table
-from rlhf.samples import Prompt
+from rlhf.data.table import Row, Table
+from rlhf.samples import Messages, Prompt
 
 
 class Rows:
     """One table, and how its rows become prompts."""
 
-    def __init__(self, table: Table, digest: bytes, config: DataConfig, chat: bool) -> None:
+    def __init__(
+        self, table: Table, digest: bytes, config: DataConfig, chat: bool, sees: bool = False
+    ) -> None:
         self.table, self.digest, self.config = table, digest, config
-        self.layout = find_layout(table, config)
+        self.layout = find_layout(table, config, sees)
         self.builder = Builder(self.layout, config, chat, table.padded)
+        self._sees = sees
+
+    def build(self, row: Row) -> tuple[str | Messages, Any, tuple[bytes, ...]]:
+        """The prompt's content, its answer and its images."""
+        if not self._sees:
+            return *self.builder.build(row), ()
+        row, given = images.take_out(row, self.layout)
+        content, answer = self.builder.build(row)
+        if given or self.layout.images:
+            content = images.marked(content, len(given))
+        return (
+            content,
+            answer,
+            tuple(images.read(one, Path(self.table.name).parent) for one in given),
+        )
 
     def prompt(self, index: int) -> Prompt:
         row = copy.deepcopy(self.table.row(index))
-        content, answer = self.builder.build(row)
-        return Prompt(self.table.origin(index), content, answer, self.layout.columns_of(row))
+        content, answer, files = self.build(row)
+        columns = self.layout.columns_of(row)
+        return Prompt(self.table.origin(index), content, answer, columns, images=files)
 
     def describe(self) -> str:
         """Say where prompts and answers come from. Build every row first."""
@@ -34,6 +55,8 @@ class Rows:
         answers = [".".join(layout.answer)] if layout.answer else []
         answers += ["the last assistant message"] * self.builder.gave_reply
         parts = [f"prompts from {' and '.join(map('.'.join, fields))}"]
+        if layout.images:
+            parts.append(f"images from {layout.images[0]}")
         if layout.system and self.builder.gave_system:
             parts.append(f"system messages from {layout.system[0]}")
         return ", ".join([*parts, f"answers from {' or else '.join(answers) or 'no column'}"])

@@ -38,10 +38,7 @@ def notes(rows: Rows) -> Iterator[str]:
         problem = f"{table.origin(index)}: the model does not read the column {column}"
         text = _text(rows.prompt(index).content)
         if name in _MEDIA and any(mark in text for mark in _MEDIA_MARKS):
-            raise InputError(
-                f"{problem}, to which the prompt refers: only text is trained on. "
-                f"Remove such rows. {hide}"
-            )
+            raise InputError(f"{problem}, to which the prompt refers. {_remedy(column)}. {hide}")
         yield f"{problem}. {_remedy(column)}. {hide}"
     for name in template.names(config.prompt_template):
         if name not in layout.slots and fold(name) not in hidden:
@@ -53,7 +50,7 @@ def notes(rows: Rows) -> Iterator[str]:
 
 def _remedy(column: str) -> str:
     if fold(column) in _MEDIA:
-        return "Only text is trained on, so remove the rows that need it"
+        return "Images need a model with a vision tower, and video and sound are not trained on"
     show = f"To show it, put {{{column}}} in data.prompt_template"
     if fold(column) in _TOOLS:
         return f"{show}; rollout.tools offers tools that run"
@@ -69,7 +66,7 @@ def _first_unread(rows: Rows, column: str) -> int | None:
         return None
     for index, row in enumerate(table.scan({column, *rows.layout.shown})):
         if pieces := _pieces(row.get(column)):
-            text = _text(rows.builder.build(row)[0])
+            text = _text(rows.build(row)[0])
             if fold(column) in _MEDIA or not all(piece in text for piece in pieces):
                 return index
     return None

@@ -62,7 +62,8 @@ def _dry_run(config: Config, models: preflight.Models) -> None:
     if bare := models.without_tokenizer():
         preview = f"{bare.key}={bare.path} has no tokenizer, so data and prompts were not checked"
     else:
-        preview = preflight.check(config, models, say).preview
+        task = preflight.check(config, models, say)
+        preview, models = task.preview, task.models
     if config.cluster.describe is not None:
         plan = make_plan(config, nodes.described(config.cluster.describe), models.shapes)
     else:

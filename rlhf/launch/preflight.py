@@ -77,6 +77,8 @@ def describe_models(config: Config, say: Callable[[str], None], earlier: dict[st
         else:
             source.check_weights()
     shapes = {role: source.shape(KINDS[role]) for role, source in sources.items()}
+    if sources["actor"].rope_override():
+        say("The run's limits pass the model's original context, so LongRoPE's long factors hold")
     return Models(sources, snapshots, shapes)
 
 
@@ -91,21 +93,25 @@ def check(config: Config, models: Models, say: Callable[[str], None]) -> Task:
     check_loggers(config.run.loggers)
     if config.model.lora_rank and not only_evaluates(config):
         require("peft", "model.lora_rank", "lora")
-    tokenizer = models.sources["actor"].tokenizer()
+    tokenizer = (actor := models.sources["actor"]).tokenizer()
     _check_models(models.sources, tokenizer)
-    player = Player(config, tokenizer, models.sources["actor"].stop_tokens(tokenizer))
+    player = Player(config, tokenizer, actor.stop_tokens(tokenizer), actor)
     player.check(say)
     renderer = player.renderer
     loaded = data.load(config.data, renderer, config.run.seed, rewards.answer_check(config.reward))
     for note in loaded.notes:
         say(note)
+    models = _with_images(config, models, loaded.has_images)
     steps = config.run.steps
     if config.data.epochs is not None:
         steps = math.ceil(config.data.epochs * len(loaded.train) / config.data.prompts_per_step)
     if not steps and loaded.val is None and not config.run.dry:
         raise InputError("run.steps=0 only evaluates, which needs data.val")
     first = (loaded.val if loaded.val and only_evaluates(config) else loaded.train)[0]
-    text = tokenizer.decode(renderer.encode(first.content))
+    renderer.fill_in(first)
+    text = tokenizer.decode(
+        first.image_tokens.collapsed(first.ids) if first.image_tokens else first.ids
+    )
     for prompt in (first, loaded.unanswered):
         if prompt is not None and config.reward.function is not None:
             facts = tokenizer.eos_token or "", steps, config.rollout.gives_reward, config.args
@@ -115,6 +121,23 @@ def check(config: Config, models: Models, say: Callable[[str], None]) -> Task:
     algorithm, files = Algorithm(config.algorithm), _files(config, models)
     digests = _digests(config, loaded)
     return Task(algorithm, loop, models, loaded, steps, preview, identity, digests, files)
+
+
+def _with_images(config: Config, models: Models, images: bool) -> Models:
+    """The models, told whether they will get images. A reward model reads only the text."""
+    if not images:
+        if config.model.train_vision or config.model.processor_args:
+            raise InputError("model.train_vision and model.processor_args need prompts with images")
+        return models
+    sources, shapes = dict(models.sources), dict(models.shapes)
+    for role in sources.keys() - {"reward"}:
+        sources[role] = source = replace(sources[role], images=True)
+        shapes[role] = source.shape(KINDS[role])
+        if source.processor().blank != sources["actor"].processor().blank:
+            raise InputError(
+                f"{source.key}={source.path} gives images other tokens than model.path"
+            )
+    return replace(models, sources=sources, shapes=shapes)
 
 
 def check_engine(config: Config, plan: Plan) -> None:
@@ -145,9 +168,14 @@ def _sources(config: Config) -> dict[str, Source]:
     if config.reward.model:
         paths["reward"] = config.reward.model
     keys = {"critic": "critic.path", "reference": "reference.path", "reward": "reward.model"}
+    longest = config.data.max_prompt_tokens + config.rollout.max_new_tokens
     return {
         role: Source(
-            keys[role] if path else "model.path", path or model.path, model.trust_remote_code
+            keys[role] if path else "model.path",
+            path or model.path,
+            model.trust_remote_code,
+            longest * (role != "reward"),
+            model.processor_args,
         )
         for role, path in paths.items()
     }
@@ -191,6 +219,8 @@ def _identity(config: Config, models: Models, loaded: data.Data) -> dict[str, An
     return identity | {
         "model.lora_rank": config.model.lora_rank,
         "model.lora_alpha": config.model.lora_alpha,
+        "model.train_vision": config.model.train_vision,
+        "model.processor_args": config.model.processor_args,
         "data.train": loaded.train.fingerprint,
         "run.seed": config.run.seed,
     }

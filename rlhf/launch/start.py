@@ -49,7 +49,7 @@ def for_training(context: Context, saved_step: int) -> Components:
     residency = Residency(cluster, plan, replicas)
     with cluster.calls.starting(config.cluster.timeout_s):
         learner, judges = _load(context, residency, replicas, progress)
-    links = Links(config, plan, task.models.shapes["actor"], learner.actor.group, replicas)
+    links = Links(config, plan, learner.actor.group, replicas)
     syncer = Syncer(links, residency, learner)
     reporter.activity("proving the weight sync")
     syncer.prove()
@@ -121,7 +121,9 @@ def _load(
 
     def dispatcher(group: WorkerGroup[W]) -> BatchDispatcher[W]:
         ranks = group.wait(started[group.role])
-        if reason := ranks[0].why_padded:
+        if (reason := ranks[0].why_padded) and not context.task.models.shapes[
+            group.role
+        ].why_padded:
             context.reporter.say(f"The {group.role} pads its samples, which is slower: {reason}")
         return BatchDispatcher(group, ranks, plan)
 

@@ -20,6 +20,8 @@ REDUCE_BUCKET = 10**8
 PREFILL_TOKENS = 8192
 """Tokens that an engine reads at once."""
 ENGINE_GRAPHS = 0.6 * GIB
+MIXER = 100
+"""Bytes for each number that a recurrent mixer puts out, while it is recomputed in plain torch."""
 SLACK = 1.04
 """The allocator's pages that tensors fill only in part."""
 
@@ -47,17 +49,27 @@ def concurrency(config: Config, replicas: int) -> int:
 
 
 def cache_per_token(shape: Shape, tensor_parallel: int, width: int) -> int:
-    """One token's keys and values, on one GPU of a replica."""
-    return 2 * shape.layers * max(shape.kv_heads // tensor_parallel, 1) * shape.head_size * width
+    """One token's keys and values, on one GPU of a replica. Latent ones are not split."""
+    layer = shape.latent or 2 * max(shape.kv_heads // tensor_parallel, 1) * shape.head_size
+    return max(shape.layers - shape.uncached_layers, 1) * layer * width
+
+
+def cache_per_reply(shape: Shape, tensor_parallel: int) -> int:
+    """A hybrid's recurrent states, in fp32: the present ones, and those of a cached prefix."""
+    return 2 * 4 * shape.state // tensor_parallel
 
 
 def kept_per_token(shape: Shape, width: int, compiled: bool) -> int:
     """What one layer keeps of a token for the backward pass."""
     attention = 2 * (shape.heads + shape.kv_heads) * shape.head_size
     normalised = shape.normalised or 2 * shape.hidden
+    routed = 0
+    if experts := shape.experts:  # Each chosen expert keeps its own copy of the input and output.
+        each = width * (4 * experts.size + 2 * shape.hidden) + 64
+        routed = (experts.chosen * each + 8 * experts.count) * experts.layers // shape.layers
     if compiled:
-        return width * (2 * normalised + attention + 3 * shape.intermediate)
-    return (8 + width) * normalised + width * (attention + 4 * shape.intermediate)
+        return routed + width * (2 * normalised + attention + 3 * shape.intermediate)
+    return routed + (8 + width) * normalised + width * (attention + 4 * shape.intermediate)
 
 
 @dataclass(frozen=True)
@@ -94,11 +106,15 @@ class Footprint:
         layer = tokens * kept_per_token(shape, self.width, self.compiled)
         logits = HEAD_CHUNK[self.device] * (role in ("actor", "reference"))
         head = (8 if self.compiled else 18) * logits + 3 * self.width * tokens * shape.hidden
-        busy: float = max(layer, head)
+        mixer = tokens * MIXER * shape.mixer_size
+        busy: float = max(layer + mixer, head)
         if trained := self._trained(role):
             kept = tokens * self.width * shape.hidden if recompute else layer
-            embedding = shape.vocabulary * shape.hidden * (trained == shape.parameters)
-            passes = shape.layers * kept + max(layer * (1 + recompute), head)
+            embedding = self._largest(role) * (role != "actor" or not config.model.lora_rank)
+            passes: float = shape.layers * kept + max(layer * (1 + recompute) + mixer, head)
+            if shape.experts and trained < shape.experts.parameters:  # They are merged to run.
+                merged = self.width * shape.experts.parameters
+                passes += (2 + (1 if recompute else shape.layers)) * merged / shape.layers
             shards = 1 if local_sum else self._shards(role)
             gradient = 4 * trained / shards * (not config.actor.offload)
             update = 1.5 * gradient * (config.actor.backend == "deepspeed")
@@ -127,7 +143,11 @@ class Footprint:
         weights = self.width * shape.parameters / size * bool(self.ranks["rollout"])
         if self.device != "cuda" or not weights:
             return weights
-        prefill = PREFILL_TOKENS * self.width * (6 * shape.hidden + 4 * shape.intermediate / size)
+        inner = 4 * (shape.intermediate + 2 * shape.mixer_size) / size
+        if experts := shape.experts:
+            inner += experts.chosen * (2 * shape.hidden + 3 * experts.size / size)
+        prefill = PREFILL_TOKENS * self.width * (6 * shape.hidden + inner)
+        prefill += 3 * self.width * self._largest("actor") / size * (not shape.plain)  # To reload.
         sampler = 12 * shape.vocabulary * concurrency(self.config, self.ranks["rollout"])
         return self.engine_asleep() + weights + prefill + sampler
 
@@ -152,8 +172,18 @@ class Footprint:
     def _trained(self, role: str) -> int:
         shape, rank = self.shapes[role], self.config.model.lora_rank
         if role == "actor" and rank:
-            return rank * shape.layers * (11 * shape.hidden + 3 * shape.intermediate)
-        return shape.parameters * (role in ("actor", "critic"))
+            sides = shape.layers * (11 * shape.hidden + 3 * shape.intermediate)
+            if experts := shape.experts:
+                sides += experts.layers * experts.count * (2 * shape.hidden + 3 * experts.size)
+            return rank * sides
+        frozen = shape.tower * (not self.config.model.train_vision)
+        return (shape.parameters - frozen) * (role in ("actor", "critic"))
+
+    def _largest(self, role: str) -> int:
+        """The numbers in the largest tensor: the embedding, or a layer's stacked experts."""
+        shape = self.shapes[role]
+        stacked = 2 * shape.experts.parameters // (3 * shape.experts.layers) if shape.experts else 0
+        return max(shape.vocabulary * shape.hidden, stacked)
 
     def _shards(self, role: str) -> int:
         return self.config.actor.shard_size or self.ranks[role]

@@ -4,7 +4,7 @@ import bisect
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from rlhf.planning.footprint import HOST_PROCESS, Footprint, cache_per_token
+from rlhf.planning.footprint import HOST_PROCESS, Footprint, cache_per_reply, cache_per_token
 from rlhf.planning.layout import Layout
 from rlhf.planning.nodes import GIB, Node
 
@@ -155,7 +155,10 @@ class _Estimate:
         """Engines store keys in blocks, and keep some of those for themselves."""
         rollout, prompt = self.config.rollout, self.config.data.max_prompt_tokens
         groups, spare = -(-replies // rollout.samples_per_prompt), 256 * bool(replies)
-        return self.token * (groups * prompt + replies * (rollout.max_new_tokens + 32) + spare)
+        states = replies * cache_per_reply(self.footprint.shapes["actor"], rollout.tensor_parallel)
+        return states + self.token * (
+            groups * prompt + replies * (rollout.max_new_tokens + 32) + spare
+        )
 
     def replies_in(self, cache: int) -> int:
         return bisect.bisect(range(1, 2**24), cache, key=self.cache_for)

@@ -7,7 +7,7 @@ from rlhf.config.schema import ActorConfig, Config, PlacementConfig
 from rlhf.errors import InputError
 from rlhf.models import DTYPES, Shape
 from rlhf.planning import memory as memory_model
-from rlhf.planning import remedies
+from rlhf.planning import needs, remedies
 from rlhf.planning.footprint import Footprint
 from rlhf.planning.layout import Layout, lay_out
 from rlhf.planning.memory import Memory
@@ -28,6 +28,9 @@ class Plan:
     overlap: bool
     """Whether training runs while replies are still being generated."""
     compile: bool
+    replay_routes: bool
+    notes: list[str]
+    """What is particular to its models."""
     warning: str | None = None
     """What memory may be short of, and a remedy."""
 
@@ -58,9 +61,10 @@ def _plan(config: Config, nodes: list[Node], shapes: dict[str, Shape]) -> Plan:
     if not needs_trainer(config):
         config = replace(config, actor=ActorConfig(), placement=PlacementConfig())
         roles = [role for role in roles if role == "reward"]
-    _check_heads(config, shapes)
+    needs.check(config, shapes)
     layout = lay_out(config, nodes, roles)
     _check_ranks(config, layout)
+    needs.check_ranks(layout, shapes)
     device = "cuda" if layout.gpu and any(node.gpu_bytes for node in layout.nodes) else "cpu"
     cuda = device == "cuda"
     dtype = config.model.dtype.replace("auto", "bf16" if cuda else "fp32")
@@ -78,25 +82,11 @@ def _plan(config: Config, nodes: list[Node], shapes: dict[str, Shape]) -> Plan:
     footprint = Footprint(config, shapes, ranks, device, DTYPES[dtype].itemsize, compiled)
     memory = memory_model.choose(footprint, layout)
     overlap = bool(layout.replicas) and _overlap(config, layout, memory, cuda)
-    return Plan(layout, memory, device, dtype, engine, transports, overlap, compiled)
-
-
-def _check_heads(config: Config, shapes: dict[str, Shape]) -> None:
-    shape, size = shapes["actor"], config.rollout.tensor_parallel
-    heads, kv = shape.heads, shape.kv_heads
-    possible = [n for n in range(1, heads + 1) if not (heads % n or (kv % n and n % kv))]
-    if size not in possible:
-        raise InputError(
-            f"rollout.tensor_parallel={size} does not divide the model's {heads} attention heads "
-            f"and {kv} key-value heads. These do: {possible}"
-        )
-    size = config.actor.sequence_parallel
-    for role in ("actor", "critic", "reference"):
-        if role in shapes and (heads := shapes[role].heads) % size:
-            raise InputError(
-                f"actor.sequence_parallel={size} does not divide the {role}'s {heads} attention "
-                f"heads. These do: {[n for n in range(1, heads + 1) if not heads % n]}"
-            )
+    replays = needs.replays_routes(config, shapes["actor"], engine, cuda) and "actor" in roles
+    notes = needs.notes(shapes, replays) if "actor" in roles else []
+    return Plan(
+        layout, memory, device, dtype, engine, transports, overlap, compiled, replays, notes
+    )
 
 
 def _check_ranks(config: Config, layout: Layout) -> None:
@@ -166,4 +156,4 @@ def _compile(config: Config, shapes: dict[str, Shape], cuda: bool) -> bool:
     group = config.data.max_prompt_tokens + rollout.samples_per_prompt * rollout.max_new_tokens
     tokens = config.data.prompts_per_step * group
     plain = actor.backend == "deepspeed" and actor.zero_stage == 2 and actor.sequence_parallel == 1
-    return cuda and plain and tokens * shapes["actor"].parameters > 1e14
+    return cuda and plain and shapes["actor"].plain and tokens * shapes["actor"].parameters > 1e14

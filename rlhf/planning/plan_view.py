@@ -42,6 +42,8 @@ def as_dict(plan: Plan, devices: list[Device] | None = None) -> dict[str, Any]:
         "gradient_checkpointing": memory.gradient_checkpointing,
         "local_gradient_sum": memory.local_sum,
         "compile": plan.compile,
+        "replay_routes": plan.replay_routes,
+        "notes": plan.notes,
         "proofs": PROOFS if plan.transports else None,
         "transports": plan.transports,
         "roles": layout.trainers | {"rollout": layout.replicas},
@@ -72,6 +74,7 @@ def as_text(plan: Plan, devices: list[Device] | None = None) -> str:
         + (work if "actor" in plan.layout.trainers else "evaluation only"),
         *table,
         *_memory_lines(plan),
+        *(f"  Model: {note}" for note in plan.notes),
         *[f"  Sync proof: {PROOFS}"] * bool(plan.transports),
     ]
     if plan.layout.gpu and plan.device == "cpu":

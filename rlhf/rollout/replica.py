@@ -31,7 +31,7 @@ class Replica(SyncedReplica):
     ) -> None:
         self.config, self.tokenizer = config, source.tokenizer()
         stop_tokens = source.stop_tokens(self.tokenizer)
-        self._player = Player(config, self.tokenizer, stop_tokens)
+        self._player = Player(config, self.tokenizer, stop_tokens, source)
         self._player.start(Shared(config.rollout, info.sharers, info.node))
         self._scorer = Scorer(config, info, judges)
         self._decoder = Decoder(self.tokenizer, config, stop_tokens, self._player.renderer.template)
@@ -47,7 +47,7 @@ class Replica(SyncedReplica):
 
     async def _group(self, request: GroupRequest) -> tuple[list[Sample | Failed], Part]:
         version, prompt = await self._version_for(request), request.prompt
-        prompt.ids = self._player.renderer.encode(prompt.content)
+        self._player.renderer.fill_in(prompt)
         ended = await asyncio.gather(*(self._play(request, i) for i in range(request.samples)))
         headers: list[Sample | Failed] = [one for one in ended if isinstance(one, Failed)]
         played = {index: one for index, one in enumerate(ended) if isinstance(one, Transcript)}
@@ -64,7 +64,7 @@ class Replica(SyncedReplica):
                 headers.append(_header(request, index, transcript, score, version))
                 for number, attempt in enumerate(attempts[index]):
                     payload = transcript.contexts[number].payload(
-                        attempt.prompt_text, attempt.completion
+                        attempt.prompt_text, attempt.completion, prompt.image_tokens
                     )
                     part[request.group, index, number] = payload
                 if transcript.turns:
@@ -85,9 +85,11 @@ class Replica(SyncedReplica):
     async def _play(self, request: GroupRequest, index: int) -> Transcript | Failed:
         async def complete(ids: list[int], limit: int, seed: int) -> Reply:
             await self._open.wait()
+            images = request.prompt.image_tokens
+            images = images if images and images.find(ids) is not None else None
             self._in_flight += 1
             try:
-                return await self.engine.generate(ids, limit, request.sampling, seed)
+                return await self.engine.generate(ids, limit, request.sampling, seed, images)
             finally:
                 self._in_flight -= 1
 
@@ -106,6 +108,12 @@ class Replica(SyncedReplica):
             return Failed(request.group, failure.cause, message)
         except InputError as error:
             raise RunError(str(error)) from error
+        images = request.prompt.image_tokens
+        if images and all(images.find(own.context) is None for own in transcript.contexts):
+            raise RunError(
+                f"{self._player.key} on {request.prompt.origin}: no context held the row's images. "
+                "Start one from prompt.ids"
+            )
         return transcript
 
 

@@ -4,19 +4,22 @@ Both ends get the list of buckets when they connect, so a sync sends nothing but
 """
 
 import math
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple, TypedDict, TypeVar
 
 import torch
 from torch import Tensor
 
+from rlhf.models.mapping import TensorSpec
+
+K = TypeVar("K")
 ALIGN = 256
 ROW = 1024
 """Words of 8 bytes in a row of the checksum. A bucket holds whole rows; the first is its header."""
 SLOTS = 2
 """One bucket is packed while the one before is loaded."""
 
-Entry = tuple[str, list[int], int]
-"""Name, shape and byte offset."""
+Entry = tuple[str, list[int], str, int]
+"""Name, shape, type and byte offset."""
 
 
 class Bucket(TypedDict):
@@ -36,27 +39,28 @@ class Header(NamedTuple):
     checksum: int
 
 
-def lay_out(shapes: dict[str, tuple[int, ...]], dtype: torch.dtype, size: float) -> list[Bucket]:
+def lay_out(tensors: dict[str, TensorSpec], size: float) -> list[Bucket]:
     """Buckets of about `size` bytes that hold these tensors, in order."""
     buckets: list[Bucket] = []
-    for names in group_names(shapes, size / dtype.itemsize):
+    for names in group_names({name: spec.size for name, spec in tensors.items()}, size):
         entries, end = [], 8 * ROW
         for name in names:
-            entries.append((name, list(shapes[name]), end))
-            end += _padded(math.prod(shapes[name]) * dtype.itemsize, ALIGN)
+            shape, dtype = tensors[name]
+            entries.append((name, list(shape), str(dtype).removeprefix("torch."), end))
+            end += _padded(tensors[name].size, ALIGN)
         buckets.append({"size": _padded(end, 8 * ROW), "entries": entries})
     return buckets
 
 
-def group_names(shapes: dict[str, tuple[int, ...]], elements: float) -> list[list[str]]:
-    """Cut the names, in order, into groups of at most `elements`. No tensor is split."""
-    groups: list[list[str]] = []
+def group_names(sizes: dict[K, int], limit: float) -> list[list[K]]:
+    """Cut the names, in order, into groups no larger than `limit`. No tensor is split."""
+    groups: list[list[K]] = []
     total = 0
-    for name, shape in shapes.items():
-        total += math.prod(shape)
-        if not groups or total > elements:
+    for name, size in sizes.items():
+        total += size
+        if not groups or total > limit:
             groups.append([])
-            total = math.prod(shape)
+            total = size
         groups[-1].append(name)
     return groups
 
@@ -65,8 +69,9 @@ def _padded(size: int, unit: int) -> int:
     return -(-size // unit) * unit
 
 
-def view(buffer: Tensor, entry: Entry, dtype: torch.dtype) -> Tensor:
-    _, shape, offset = entry
+def view(buffer: Tensor, entry: Entry) -> Tensor:
+    _, shape, kind, offset = entry
+    dtype = getattr(torch, kind)
     return buffer[offset : offset + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
 
 

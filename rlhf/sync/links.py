@@ -8,14 +8,13 @@ import ray
 
 from rlhf.config.schema import Config
 from rlhf.errors import RunError
-from rlhf.models import DTYPES, Shape
 from rlhf.planning.plan import Plan
 from rlhf.runtime import stores
 from rlhf.runtime.calls import Call
 from rlhf.runtime.groups import WorkerGroup
 from rlhf.runtime.host import WorkerInfo
 from rlhf.sync import update_group
-from rlhf.sync.buckets import Bucket, lay_out
+from rlhf.sync.buckets import Bucket
 from rlhf.sync.direct import Relay
 from rlhf.sync.sender import Sender
 from rlhf.sync.synced import SyncedReplica
@@ -26,7 +25,6 @@ class Links:
         self,
         config: Config,
         plan: Plan,
-        shape: Shape,
         actor: WorkerGroup[Sender],
         replicas: WorkerGroup[SyncedReplica],
     ) -> None:
@@ -34,8 +32,9 @@ class Links:
         self._calls = actor.cluster.calls
         self._relays: list[Any] = []
         self._rendezvous: stores.Address | None = None
-        self.buckets = lay_out(shape.tensors, DTYPES[plan.dtype], config.sync.bucket_mib * 2**20)
-        """From the model's config, not from what the actor holds."""
+        asked = actor.on(actor.members[0], Sender.lay_out, config.sync.bucket_mib * 2**20)
+        self.buckets: list[Bucket] = actor.wait([asked])[0]
+        """From the source's files, not from what the actor holds."""
 
     def connect(self) -> None:
         """Agree on the buckets, and open every link. Call it again when the replicas change."""
@@ -43,16 +42,16 @@ class Links:
             self._connect(self.buckets)
 
     def _connect(self, buckets: list[Bucket]) -> None:
-        actor, replicas, dtype = self.actor, self.replicas, self._plan.dtype
+        actor, replicas = self.actor, self.replicas
         self._end_relays()
         rank_on = {info.bundles[0]: info.rank for info in actor.members}
         # Over IPC, each rank of a replica reads the buffer of the actor rank on its device.
         writers = [(info, [rank_on[b] for b in info.bundles]) for info in self._using("ipc")]
         readers = Counter(rank for _, ranks in writers for rank in ranks)
         readers[0] += bool(self._using("ray"))
-        expecting = replicas.call_now(SyncedReplica.expect, buckets, dtype)
+        expecting = replicas.call_now(SyncedReplica.expect, buckets)
         invitations = actor.wait(
-            [actor.on(i, Sender.expect, buckets, dtype, readers[i.rank]) for i in actor.members]
+            [actor.on(i, Sender.expect, buckets, readers[i.rank]) for i in actor.members]
         )
         replicas.wait(expecting)
         attached = [

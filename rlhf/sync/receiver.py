@@ -1,13 +1,13 @@
 """The engine's end of a sync. It runs inside each of an engine's ranks, whatever the engine."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from rlhf.errors import RunError
-from rlhf.models import DTYPES
 from rlhf.runtime import environment
 from rlhf.sync import buckets
 from rlhf.sync.shared import SlotReader, finish_work
@@ -16,13 +16,18 @@ from rlhf.sync.update_group import UpdateGroup
 
 class Receiver:
     def __init__(
-        self, model: nn.Module, load: Callable[[list[tuple[str, Tensor]]], Any], rank: int
+        self,
+        model: nn.Module,
+        load: Callable[[list[tuple[str, Tensor]]], Any],
+        rank: int,
+        reloading: Callable[[], AbstractContextManager[Any]] = nullcontext,
     ) -> None:
-        """`load` is the engine's own loader, which fuses and shards Hugging Face-named tensors.
+        """`load` is the engine's own loader, which takes tensors as a checkpoint has them.
 
         If it gives the names of the parameters that it wrote, each sync must write the same ones.
+        A sync runs inside `reloading`, at whose end the engine may rearrange what it has loaded.
         """
-        self.model, self.load, self.rank = model, load, rank
+        self.model, self.load, self.rank, self._reloading = model, load, rank, reloading
         self.device = next(model.parameters()).device
         self.update_group: UpdateGroup | None = None
         self._written: set[str] = set()
@@ -36,11 +41,11 @@ class Receiver:
             told = isinstance(error, RunError)
             return {"error": str(error) if told else f"{type(error).__name__}: {error}"}
 
-    def expect(self, agreed: list[buckets.Bucket], dtype: str) -> dict[str, str]:
+    def expect(self, agreed: list[buckets.Bucket]) -> dict[str, str]:
         """Agree on the buckets, and leave any earlier group. Gives this rank's NCCL variables."""
         if self.update_group:
             self.update_group.abort()
-        self.update_group, self._buckets, self._dtype = None, agreed, DTYPES[dtype]
+        self.update_group, self._buckets = None, agreed
         return environment.nccl_settings()
 
     def attach(self, invitations: list[dict[str, Any]]) -> None:
@@ -68,6 +73,12 @@ class Receiver:
         After a fault it takes the rest unread, which leaves the trainer free to save.
         Gives the most GPU memory that this rank has held, in GiB; or the reason if its link broke.
         """
+        with self._reloading():
+            found = self._receive(first_stamp, updates)
+        finish_work(self.device)
+        return found
+
+    def _receive(self, first_stamp: int, updates: int) -> float | str:
         reports, fault = [], None
         for stamp, bucket in enumerate(self._buckets, first_stamp):
             try:
@@ -102,7 +113,7 @@ class Receiver:
         if header.stamp != stamp:
             raise RunError(f"the transport delivered nothing for the bucket of {_some(names)}")
         if header.absent >= 0:
-            name, shape, _ = entries[header.absent]
+            name, shape, *_ = entries[header.absent]
             raise RunError(f"the actor sent no {name} of shape {shape}")
         if header.checksum != buckets.checksum(buckets.body_of(buffer)):
             raise RunError(f"the checksum is wrong for the bucket of {_some(names)}")
@@ -111,7 +122,7 @@ class Receiver:
                 f"the actor's weights have had {header.updates} updates, but the run has made "
                 f"{updates}"
             )
-        report = self.load([(e[0], buckets.view(buffer, e, self._dtype)) for e in entries])
+        report = self.load([(e[0], buckets.view(buffer, e)) for e in entries])
         finish_work(self.device)
         return report
 

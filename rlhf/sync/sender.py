@@ -1,5 +1,6 @@
 """The trainer's end of a sync."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rlhf.models import DTYPES
+from rlhf.models.mapping import TensorSpec
 from rlhf.runtime import environment, stores
 from rlhf.runtime.host import WorkerInfo
 from rlhf.sync import buckets
@@ -27,12 +28,18 @@ class Sender:
     _update_group: UpdateGroup | None = None
     _relays: Relays | None = None
 
-    def weights(self, names: list[str]) -> Iterator[tuple[str, Tensor]]:
+    def tensors(self) -> dict[str, TensorSpec]:
+        """What the source's files hold of the model."""
         raise NotImplementedError
 
-    def expect(
-        self, agreed: list[buckets.Bucket], dtype: str, readers: int
-    ) -> list[dict[str, Any]]:
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Their present values, in that order."""
+        raise NotImplementedError
+
+    def lay_out(self, size: float) -> list[buckets.Bucket]:
+        return buckets.lay_out(self.tensors(), size)
+
+    def expect(self, agreed: list[buckets.Bucket], readers: int) -> list[dict[str, Any]]:
         """Agree on the buckets, and leave any earlier group.
 
         Gives an invitation for each reader on this rank's device.
@@ -40,7 +47,7 @@ class Sender:
         if self._update_group:
             self._update_group.abort()
         self._update_group = self._relays = None
-        self._buckets, self._dtype = agreed, DTYPES[dtype]
+        self._buckets = agreed
         if self._slots is None and (readers or self.info.rank == 0):
             self._slots = SharedSlots(max(bucket["size"] for bucket in agreed), self.device)
         return self._slots.invite(readers) if self._slots else []
@@ -68,23 +75,27 @@ class Sender:
         It gathers to the end all the same, which leaves the other ranks free to save.
         """
         broken: Exception | None = None
+        weights = self.weights()
         for stamp, bucket in enumerate(self._buckets, first_stamp):
-            self._pack(bucket, stamp)
+            self._pack(bucket, stamp, weights)
             try:
                 if self._slots and not broken:
                     self._deliver(self._slots, stamp, bucket["size"])
             except (OSError, RuntimeError, ray.exceptions.RayError) as error:
                 broken = error
+        next(weights, None)  # Lets go of what was gathered last.
         if self._slots and broken:
             self._slots.dismiss()
         return None if broken is None else f"{type(broken).__name__}: {broken}"
 
-    def _pack(self, bucket: buckets.Bucket, stamp: int) -> None:
+    def _pack(
+        self, bucket: buckets.Bucket, stamp: int, weights: Iterator[tuple[str, Tensor]]
+    ) -> None:
         buffer = self._slots.slot(stamp)[: bucket["size"]] if self._slots else None
         owed = {entry[0]: number for number, entry in enumerate(bucket["entries"])}
-        for name, tensor in self.weights(list(owed)):
+        for name, tensor in itertools.islice(weights, len(owed)):
             if buffer is not None and name in owed:
-                place = buckets.view(buffer, bucket["entries"][owed[name]], self._dtype)
+                place = buckets.view(buffer, bucket["entries"][owed[name]])
                 if place.shape == tensor.shape:
                     place.copy_(tensor)
                     del owed[name]

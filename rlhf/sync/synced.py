@@ -51,8 +51,8 @@ class SyncedReplica(Sleeper):
         if self.dead:
             raise RunError("its engine is gone")
 
-    async def expect(self, agreed: list[Bucket], dtype: str) -> list[dict[str, str]]:
-        return await self._on_ranks(Receiver.expect, agreed, dtype)
+    async def expect(self, agreed: list[Bucket]) -> list[dict[str, str]]:
+        return await self._on_ranks(Receiver.expect, agreed)
 
     async def attach(self, invitations: list[dict[str, Any]]) -> None:
         await self._on_ranks(Receiver.attach, invitations)

@@ -152,11 +152,12 @@ class Learner:
         for role, lr in rates.items():
             self._progress.optimizer_steps()
             calls[role] = self.trained[role].group.call(Trained.step, lr, denominator)
-        metrics = {}
+        metrics: dict[str, float] = {}
         for role, lr in rates.items():
             ranks = self.trained[role].group.wait(calls[role])
             self._peaks[role] = max(sums.pop("peak_gib") for sums in ranks)
-            for name in ranks[0]:
+            metrics |= {name: value for name, value in ranks[0].items() if "/" in name}
+            for name in (name for name in ranks[0] if "/" not in name):
                 divisor = denominator if name == "loss" else sum(live)
                 metrics[f"{role}/{name}"] = sum(sums[name] for sums in ranks) / divisor
             metrics |= {f"{role}/grad_norm": ranks[0]["grad_norm"], f"{role}/lr": lr}

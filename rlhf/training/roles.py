@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlhf.algorithms import losses
 from rlhf.algorithms.algorithm import Algorithm
 from rlhf.algorithms.objective import Sums, actor_objective, critic_objective
 from rlhf.checkpoints import export
@@ -18,6 +19,7 @@ from rlhf.checkpoints.saver import Saveable
 from rlhf.checkpoints.shard_files import Listing, ShardFile
 from rlhf.config.schema import Config
 from rlhf.models import Source
+from rlhf.models.mapping import TensorSpec
 from rlhf.payloads import fetch
 from rlhf.planning.plan import Plan
 from rlhf.runtime.host import WorkerInfo, stores_part
@@ -82,10 +84,18 @@ class Trained(Worker, Saveable):
         if missing := [name for name in self.needed_fields() if name not in arrays]:
             raise ValueError(f"The samples lack {missing}: call run.annotate and run.advantages")
         data = {name: upload(array, self.device) for name, array in arrays.items()}
-        return self.objective(outputs, data, kl_coef)
+        sums, config = self.objective(outputs, data, kl_coef), self.config.algorithm
+        if config.router_loss_coef and self.info.role == "actor":
+            balance = losses.total(outputs[-1], data["sample_live"], config.aggregation)
+            sums["loss"] = sums["loss"] + config.router_loss_coef * balance
+            sums["router_loss"] = outputs[-1].detach().sum()
+        return sums
 
     def step(self, lr: float, denominator: int) -> dict[str, float]:
-        """Update the weights. Gives this rank's sums, `grad_norm` and `peak_gib`."""
+        """Update the weights. Gives this rank's sums, `grad_norm` and `peak_gib`.
+
+        Names with a slash are whole metrics, alike on every rank.
+        """
         if not self._has_gradient:  # Adam's momentum moves the weights all the same.
             self._learn([MicroBatch([], [])], 0.0, True)
         norm = self.backend.step(lr, denominator)
@@ -94,7 +104,7 @@ class Trained(Worker, Saveable):
         sums = {name: float(value) * reports for name, value in self._sums.items()}
         self._sums.clear()
         self._has_gradient = False
-        return sums | {"grad_norm": norm, "peak_gib": self.peak_gib()}
+        return sums | self.backend.metrics() | {"grad_norm": norm, "peak_gib": self.peak_gib()}
 
     def save(self, folder: str) -> None:
         self._saving = self.backend.save(folder)
@@ -156,12 +166,17 @@ class Actor(Trained, Sender):
         added = split_part(sequences, flat)
         return means, {s.id: old | added[s.id] for s, old in zip(sequences, payloads, strict=True)}
 
-    def weights(self, names: list[str]) -> Iterator[tuple[str, Tensor]]:
-        return self.backend.weights(names)
+    def tensors(self) -> dict[str, TensorSpec]:
+        return self.backend.mapping.tensors
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        return self.backend.weights()
 
     def export(self, folder: Path, chat_template: str | None) -> None:
         writes = self.info.rank == 0
-        export.write(folder, self.source, self.backend.shapes, self.weights, chat_template, writes)
+        export.write(
+            folder, self.source, self.backend.mapping, self.weights(), chat_template, writes
+        )
 
 
 def _joined(payloads: list[Payload]) -> dict[str, np.ndarray]:

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from rlhf.checkpoints import shards, store
 from rlhf.config.schema import ActorConfig
+from rlhf.models.logits import LogitRule
 from rlhf.training.backends.hf import network, sharding
 
 LAYOUTS = {
@@ -64,7 +65,7 @@ def main(rank, folder):
             vocab_size=8003,
             num_attention_heads=2,
         )
-        policy = network.Policy(model.bfloat16(), 1.0)
+        policy = network.Policy(model.bfloat16(), 1.0, LogitRule())
         weights[layout] = {name: p.detach().clone() for name, p in policy.named_parameters()}
         setup = sharding.ShardingSetup(ActorConfig(**keys), torch.device("cpu"), torch.bfloat16)
         backends[layout] = sharding.trainable(policy, setup)

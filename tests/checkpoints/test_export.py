@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rlhf.checkpoints import export
 from rlhf.models import Source
+from rlhf.models.mapping import Mapping
 
 
 @pytest.fixture
@@ -32,13 +33,10 @@ def source(tmp_path):
 
 
 def exported(source, dtype=torch.float32, template=None):
-    tensors, out = dict(tiny.model().to(dtype).named_parameters()), source.with_name("out")
-    shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
-
-    def weights(names):
-        return ((name, tensors[name].data) for name in names)
-
-    export.write(out, Source("model.path", str(source)), shapes, weights, template)
+    out, source = source.with_name("out"), Source("model.path", str(source))
+    mapping = Mapping(source, source.load("fp32"), dtype)
+    tensors = ((n, t.to(mapping.tensors[n].dtype)) for n, t in mapping.read(mapping.tensors))
+    export.write(out, source, mapping, tensors, template)
     return out
 
 
@@ -61,7 +59,7 @@ def test_only_the_type_and_a_replaced_template_change(source):
 
 @pytest.mark.parametrize("umask", [0o022, 0o007])
 def test_every_file_follows_the_umask(source, monkeypatch, umask):
-    monkeypatch.setattr(export, "FILE_ELEMENTS", 100_000)
+    monkeypatch.setattr(export, "FILE_BYTES", 400_000)
     (source / "config.json").chmod(0o400)
     before = os.umask(umask)
     try:

@@ -93,7 +93,7 @@ def test_a_system_message_that_cannot_be_shown_is_named(read):
         ("input", None, "3 + 4", "put {input} in data.prompt_template"),
         ("choices", [], ["red", "blue"], "put {choices} in data.prompt_template"),
         ("tools", [], [{"name": "add"}], "rollout.tools"),
-        ("images", [], [{"path": "cat.png"}], "Only text is trained on"),
+        ("images", [], [{"path": "cat.png"}], "Images need a model with a vision tower"),
     ],
 )
 def test_an_unread_column_is_named_and_reaches_the_reward(read, name, column, empty, cell, remedy):

@@ -115,4 +115,4 @@ async def _kill_child(replica):
 
 def _drop_tensor(actor):
     whole = actor.weights
-    actor.weights = lambda names: (w for w in whole(names) if "1.self_attn.k_proj" not in w[0])
+    actor.weights = lambda: (w for w in whole() if "1.self_attn.k_proj" not in w[0])

@@ -18,6 +18,7 @@ import torch
 from harness import PLUGINS
 from plain_attention import attention_errors
 
+from rlhf.models.logits import LogitRule
 from rlhf.training.backends.hf import inputs, lora, network
 from rlhf.training.stash import Stash
 
@@ -112,7 +113,7 @@ def test_flash_attention_over_shared_prompts(groups, window):
 
 def test_one_compilation_serves_every_length():
     built = tiny.model("qwen2", head_dim=64, hidden_size=1536).bfloat16()
-    policy = network.Policy(built, 1.0, compiled=True).cuda()
+    policy = network.Policy(built, 1.0, LogitRule(), compiled=True).cuda()
     policy.use_packing(True)
     policy.tune_layers(compiled=True, recomputed=False)
 
@@ -132,7 +133,7 @@ def test_compiled_layers_see_lora_switched_off_and_on(model):
     device, adapted = torch.device("cuda"), plain.load(model).bfloat16()
     ids = np.arange(5, 45)
     batch = inputs.packed([inputs.Row(ids, ids >= 15, 10)], device)
-    policy = network.Policy(adapted, 1.0).to(device)
+    policy = network.Policy(adapted, 1.0, LogitRule()).to(device)
     policy.use_packing(True)
     base = policy(batch)[0].detach()
     lora.add(adapted, 4, None)

@@ -10,6 +10,7 @@ from planned import FOURTEEN, HUGE, LARGE, MEDIUM, SEVEN, plan
 
 from rlhf.errors import InputError
 from rlhf.models import Source
+from rlhf.models.logits import LogitRule
 from rlhf.planning import footprint, plan_view
 from rlhf.planning.nodes import GIB
 from rlhf.training.backends.hf import inputs, lora
@@ -100,7 +101,7 @@ def test_the_estimate_covers_what_a_layer_keeps_for_the_backward_pass(tmp_path, 
         model.config.save_pretrained(tmp_path)
         if adapters:
             lora.add(model, adapters, None)
-        network, storages = Policy(model, 1.0), {}
+        network, storages = Policy(model, 1.0, LogitRule()), {}
         network.use_packing(True)
         weights = {p.untyped_storage().data_ptr() for p in network.parameters()}
 

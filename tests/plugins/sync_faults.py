@@ -13,17 +13,17 @@ def one_step(run, step):
 
 def drop_tensor(worker):
     whole = worker.weights
-    worker.weights = lambda names: (w for w in whole(names) if "1.self_attn.k_proj" not in w[0])
+    worker.weights = lambda: (w for w in whole() if "1.self_attn.k_proj" not in w[0])
 
 
 def rename_tensor(worker):
     whole = worker.weights
-    worker.weights = lambda names: ((n.replace("v_proj", "w_proj"), t) for n, t in whole(names))
+    worker.weights = lambda: ((n.replace("v_proj", "w_proj"), t) for n, t in whole())
 
 
 def reshape_tensor(worker):
     whole = worker.weights
-    worker.weights = lambda names: ((n, t[:1] if "q_proj" in n else t) for n, t in whole(names))
+    worker.weights = lambda: ((n, t[:1] if "q_proj" in n else t) for n, t in whole())
 
 
 def mend_actor(worker):

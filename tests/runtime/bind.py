@@ -19,7 +19,7 @@ from rlhf.runtime.calls import Calls
 from rlhf.runtime.groups import ClusterContext, WorkerGroup
 from rlhf.runtime.reservation import Reservation
 
-SHAPE = Shape({}, 10**6, 2, 128, 256, 4, 2, 32, 320, 2048)
+SHAPE = Shape(10**6, 2, 128, 256, 4, 2, 32, 320, 2048)
 
 
 def look(host):

@@ -89,7 +89,7 @@ def test_moved_data_changes_the_checksum(shape):
 
 @given(st.lists(st.integers(1, 50), min_size=1), st.integers(1, 100))
 def test_buckets_hold_each_name_once_within_the_limit(sizes, limit):
-    shapes = {str(i): (size,) for i, size in enumerate(sizes)}
+    shapes = dict(enumerate(sizes))
     groups = buckets.group_names(shapes, limit)
     assert [name for group in groups for name in group] == list(shapes)
-    assert all(len(g) == 1 or sum(shapes[name][0] for name in g) <= limit for g in groups)
+    assert all(len(g) == 1 or sum(shapes[name] for name in g) <= limit for g in groups)

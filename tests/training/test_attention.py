@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from plain_attention import attention_errors
 
+from rlhf.models.logits import LogitRule
 from rlhf.training.backends.hf import inputs
 from rlhf.training.backends.hf.attention import blocks, kernels
 from rlhf.training.backends.hf.network import Policy
@@ -23,7 +24,7 @@ groups = st.lists(
 @given(groups, st.none() | st.integers(1, 30))
 def test_outputs_and_gradients_are_those_of_whole_samples(groups, window):
     with pytest.MonkeyPatch.context() as patch:  # So that small cases have several blocks.
-        patch.setattr(kernels, "ROWS", 7)
+        patch.setitem(kernels.ROWS, "cpu", 7)
         patch.setattr(blocks, "LEAST_COST", 300)
         assert max(attention_errors(groups, window, CPU, torch.float32)) < 1e-5
 
@@ -44,7 +45,7 @@ def kept_bytes(network, replies):
 
 @pytest.mark.parametrize("changes", [{}, {"kind": "mistral", "sliding_window": 400}])
 def test_a_long_prompt_is_held_once_however_many_replies_it_has(changes):
-    network = Policy(tiny.model(**changes), 1.0)
+    network = Policy(tiny.model(**changes), 1.0, LogitRule())
     network.use_packing(True)
     assert kept_bytes(network, 32) < 1.05 * kept_bytes(network, 1)
 

@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 
 from rlhf.errors import RunError
+from rlhf.models.logits import LogitRule
+from rlhf.models.shape import describe
 from rlhf.training.backends.hf import head, inputs, self_check
 from rlhf.training.backends.hf.network import Policy
 
@@ -45,8 +47,9 @@ def random_rows(seed):
         ("qwen3", {}, True),
         ("mistral", {"sliding_window": 6}, True),
         ("gpt2", {"num_key_value_heads": 4}, True),
-        ("gemma2", {"final_logit_softcapping": None, "attn_implementation": "eager"}, False),
-        ("lfm2", {"layer_types": ["conv", "full_attention"], "initializer_range": 0.3}, False),
+        ("gemma2", {"final_logit_softcapping": None, "attn_implementation": "eager"}, True),
+        ("lfm2", {"layer_types": ["conv", "full_attention"], "initializer_range": 0.3}, True),
+        ("bloom", {}, False),
     ],
 )
 def test_values_and_gradients_equal_the_models_own(one_rank, monkeypatch, kind, changes, packs):
@@ -60,18 +63,27 @@ def test_values_and_gradients_equal_the_models_own(one_rank, monkeypatch, kind, 
     weights = torch.randn(len(expected[0]))
     gradient = plain.gradient_of(weights @ (expected[0] + 0.3 * expected[1]), parameters)
 
-    network = Policy(model, 0.7)
-    assert (self_check.choose_packing(network, network, CPU, "fp32", None) is None) == packs
+    shape, network = describe(model, False), Policy(model, 0.7, LogitRule())
+    assert (self_check.choose_packing(network, network, shape, CPU, "fp32", None) is None) == packs
     found = network((inputs.packed if packs else inputs.padded)(rows, CPU))
     torch.testing.assert_close(list(found), expected, atol=2e-4, rtol=1e-4)
     ours = plain.gradient_of(weights @ (found[0] + 0.3 * found[1]), parameters)
     assert plain.relative_error(ours, gradient) < 2e-5
 
 
-def test_a_model_that_changes_its_logits_is_refused(one_rank):
-    network = Policy(tiny.model("granite", logits_scaling=4.0), 1.0)
-    with pytest.raises(RunError, match="changes its logits"):
-        self_check.choose_packing(network, network, CPU, "fp32", None)
+def test_the_guard_refuses_logits_that_the_description_missed(one_rank):
+    model = tiny.model("granite", logits_scaling=4.0)
+    shape, network = describe(model, False), Policy(model, 1.0, LogitRule())
+    with pytest.raises(RunError, match="own forward pass differs"):
+        self_check.choose_packing(network, network, shape, CPU, "fp32", None)
+
+
+def test_the_guard_sees_a_leak_that_is_smaller_than_rounding(one_rank):
+    model = tiny.model().bfloat16()
+    model.model.embed_tokens.register_forward_hook(lambda _, __, x: x + x.roll(1, 1) / 100)
+    shape, network = describe(model, False), Policy(model, 1.0, LogitRule())
+    reason = self_check.choose_packing(network, network, shape, CPU, "bf16", None)
+    assert reason == "its packed samples would reach each other"
 
 
 def test_a_shared_prompt_is_read_once():
@@ -83,8 +95,8 @@ def test_a_shared_prompt_is_read_once():
 def test_the_head_never_holds_all_logits():
     script = """
 import resource, torch
-from rlhf.training.backends.hf.head import Head
-head = Head(torch.nn.Linear(16, 50_000, bias=False), 1.0)
+from rlhf.training.backends.hf.head import Head, LogitRule
+head = Head(torch.nn.Linear(16, 50_000, bias=False), 1.0, LogitRule())
 hidden, targets = torch.randn(4000, 16, requires_grad=True), torch.zeros(4000, dtype=torch.long)
 before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 sum(head(hidden, targets)).sum().backward()

@@ -4,12 +4,15 @@ import pkgutil
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
+
 from rlhf.config.schema import Config
 from rlhf.data.stop_strings import StopStrings
-from rlhf.models import Source
+from rlhf.errors import RunError
+from rlhf.models import Shape, Source
 from rlhf.planning import footprint
 from rlhf.planning.plan import Plan
-from rlhf.samples import Reply, Sampling
+from rlhf.samples import Images, Reply, Sampling
 from rlhf.sync.synced import SyncableEngine
 
 STREAM_TOKENS = 16
@@ -39,8 +42,27 @@ class EngineSetup:
 
 
 class Engine(SyncableEngine, Protocol):
-    async def generate(self, ids: list[int], limit: int, sampling: Sampling, seed: int) -> Reply:
-        """Ends at a stop token, a stop string or the limit. Log-probs are after temperature."""
+    async def generate(
+        self,
+        ids: list[int],
+        limit: int,
+        sampling: Sampling,
+        seed: int,
+        images: Images | None = None,
+    ) -> Reply:
+        """Ends at a stop token, a stop string or the limit. Log-probs are after temperature.
+
+        `ids` hold the tokens of any `images`.
+        """
+
+
+def routes_of(reported: np.ndarray | None, shape: Shape, tokens: int) -> np.ndarray:
+    """A reply's routes, from what an engine reports: a row for every layer, with experts or not."""
+    assert shape.experts  # The plan replays no others.
+    if reported is None or reported.size < tokens * shape.layers * shape.experts.chosen:
+        raise RunError("the engine did not report a reply's routes. Set model.replay_routes=false")
+    rows = reported.reshape(-1, shape.layers, shape.experts.chosen)
+    return rows[:tokens, shape.experts.routed_layers].astype(np.int16)
 
 
 def start_engine(setup: EngineSetup) -> Engine:

@@ -19,7 +19,7 @@ from rlhf.models import DTYPES
 from rlhf.planning.footprint import PREFILL_TOKENS, cache_per_token
 from rlhf.rollout.engines import STREAM_TOKENS, EngineSetup, sglang_environment
 from rlhf.rollout.engines.sglang_ranks import LOADER, Mailbox
-from rlhf.samples import Reply, Sampling
+from rlhf.samples import Images, Reply, Sampling
 
 T = TypeVar("T")
 POLL_S = 0.5
@@ -50,7 +50,14 @@ class Engine:
         except psutil.NoSuchProcess:
             return True
 
-    async def generate(self, ids: list[int], limit: int, sampling: Sampling, seed: int) -> Reply:
+    async def generate(
+        self,
+        ids: list[int],
+        limit: int,
+        sampling: Sampling,
+        seed: int,
+        images: Images | None = None,
+    ) -> Reply:
         parameters = {
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,

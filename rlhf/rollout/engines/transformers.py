@@ -5,12 +5,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rlhf.errors import RunError
+from rlhf.models import DTYPES
+from rlhf.models.mapping import Loader, Mapping
+from rlhf.models.routing import Routing
+from rlhf.models.vision import Vision
 from rlhf.rollout.engines import EngineSetup
-from rlhf.samples import Reply, Sampling
+from rlhf.samples import Images, Reply, Sampling
 from rlhf.sync.receiver import Receiver
 
 GATHER_S = 0.02
@@ -24,16 +29,27 @@ class Request:
     sampling: Sampling
     rng: torch.Generator
     result: asyncio.Future[Reply]
+    images: Images | None
     reply: Reply = field(default_factory=lambda: Reply([], [], ""))
+    routes: list[np.ndarray] = field(default_factory=list)
+    """One for each token that has been read."""
+
+
+@dataclass
+class Policy:
+    model: Any
+    routing: Routing | None
+    vision: Vision | None
 
 
 class Cohort:
     """Requests that started together, padded on the left. Equal prompts are read once."""
 
     def __init__(
-        self, requests: list[Request], model: Any, stops: Callable[[list[int]], bool]
+        self, requests: list[Request], policy: Policy, stops: Callable[[list[int]], bool]
     ) -> None:
-        self.requests, self._model, self._stops = requests, model, stops
+        self.requests, self._policy, self._stops = requests, policy, stops
+        self._device = policy.model.device
         self._cache: Any = None
 
     @torch.inference_mode()
@@ -50,6 +66,8 @@ class Cohort:
             elif len(reply.ids) == request.limit:
                 reply.finish_reason = "length"
         finished = [request for request in self.requests if request.reply.finish_reason]
+        for request in finished:
+            request.reply.routes = np.stack(request.routes) if request.routes else None
         if finished:
             rows = [i for i, r in enumerate(self.requests) if not r.reply.finish_reason]
             self.requests = [self.requests[row] for row in rows]
@@ -57,25 +75,38 @@ class Cohort:
         return finished
 
     def _prefill(self) -> Tensor:
-        contexts = [(*request.prompt, *request.reply.ids) for request in self.requests]
+        contexts = [((*r.prompt, *r.reply.ids), r.images) for r in self.requests]
         distinct = {context: row for row, context in enumerate(dict.fromkeys(contexts))}
-        width, device = max(map(len, distinct)), self._model.device
-        ids = torch.tensor([(-1,) * (width - len(c)) + c for c in distinct], device=device)
-        self._mask = (ids >= 0).long()
+        arrays = [(np.array(ids), images) for ids, images in distinct]
+        ids = self._padded([ids for ids, _ in arrays])
+        self._mask = self._padded([np.ones_like(ids) for ids, _ in arrays])
+        given = {"input_ids": ids}
+        if vision := self._policy.vision:
+            placed = self._padded([vision.placed(*each) for each in arrays])
+            files = [file for _, images in arrays if images for file in images.files]
+            given = vision.arguments(ids, placed, files)
+        counted = vision.positions if vision else lambda ids, _: np.arange(len(ids))
+        positions = self._padded([counted(*each) for each in arrays])
+        self._position = positions.flatten(1).amax(1, keepdim=True)
         rows = [distinct[context] for context in contexts]
-        logits = self._forward(ids.clamp(min=0))
+        logits = self._forward(given, positions.movedim((0, 1), (-2, -1)), rows)
         self._select(rows)
-        return logits[rows]
+        return logits
 
     def _decode(self) -> Tensor:
-        ids = torch.tensor([r.reply.ids[-1:] for r in self.requests], device=self._model.device)
-        self._mask = torch.cat([self._mask, torch.ones_like(ids)], 1)
-        return self._forward(ids)
+        ids = torch.tensor([r.reply.ids[-1:] for r in self.requests], device=self._device)
+        self._mask, self._position = (
+            torch.cat([self._mask, torch.ones_like(ids)], 1),
+            self._position + 1,
+        )
+        vision = self._policy.vision
+        given = vision.arguments(ids, ids, []) if vision else {"input_ids": ids}
+        return self._forward(given, self._position, list(range(len(ids))))
 
-    def _forward(self, ids: Tensor) -> Tensor:
-        positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-        output = self._model(
-            input_ids=ids,
+    def _forward(self, given: dict[str, Tensor], positions: Tensor, rows: list[int]) -> Tensor:
+        """Gives each request the logits, and the routes, of its row."""
+        output = self._policy.model(
+            **given,
             attention_mask=self._mask,
             position_ids=positions,
             past_key_values=self._cache,
@@ -83,12 +114,21 @@ class Cohort:
             logits_to_keep=1,
         )
         self._cache = output.past_key_values
-        return output.logits[:, -1]
+        if routing := self._policy.routing:
+            routes = routing.own().unflatten(0, (len(self._mask), -1)).short().cpu().numpy()
+            for request, row in zip(self.requests, rows, strict=True):
+                unread = len(request.prompt) + len(request.reply.ids) - len(request.routes)
+                request.routes.extend(routes[row, -unread:])
+        return output.logits[rows, -1]
+
+    def _padded(self, rows: list[np.ndarray]) -> Tensor:
+        tensors = list(map(torch.from_numpy, rows))
+        return torch.nn.utils.rnn.pad_sequence(tensors, True, padding_side="left").to(self._device)
 
     def _select(self, rows: list[int]) -> None:
         if rows:
-            self._mask = self._mask[rows]
-            self._cache.reorder_cache(torch.tensor(rows, device=self._mask.device))
+            self._mask, self._position = self._mask[rows], self._position[rows]
+            self._cache.reorder_cache(torch.tensor(rows, device=self._device))
 
 
 def sample(logits: Tensor, sampling: Sampling, rng: torch.Generator) -> tuple[int, float]:
@@ -116,24 +156,34 @@ class Engine:
     def __init__(self, setup: EngineSetup) -> None:
         arguments = setup.config.rollout.engine_args
         self._batch_size = arguments.get("batch_size", setup.concurrency)
-        self._model = setup.source.load(setup.plan.dtype).requires_grad_(False)
-        self._model.to(setup.plan.device)
-        self._parameters = dict(self._model.named_parameters())
+        source, plan = setup.source, setup.plan
+        model = source.load(plan.dtype).requires_grad_(False).to(plan.device)
+        vision = Vision(model, source.processor()) if source.images else None
+        self._policy = Policy(model, Routing(model) if plan.replay_routes else None, vision)
+        self._load = Loader(Mapping(source, model, DTYPES[plan.dtype]), model)
+        self._parameters = dict(model.named_parameters())
         self._shapes = {name: parameter.shape for name, parameter in self._parameters.items()}
         self._stop_tokens, self._stop_strings = setup.stop_tokens, setup.stop_strings()
-        self._receiver = Receiver(self._model, self._load, 0)
+        self._receiver = Receiver(model, self._load, 0)
         self._waiting: list[Request] = []
         self._cohorts: list[Cohort] = []
         self._turn = asyncio.Lock()  # Held for each token, and throughout a pause.
         self._server: asyncio.Task[None] | None = None
         self._asleep = False
 
-    async def generate(self, ids: list[int], limit: int, sampling: Sampling, seed: int) -> Reply:
+    async def generate(
+        self,
+        ids: list[int],
+        limit: int,
+        sampling: Sampling,
+        seed: int,
+        images: Images | None = None,
+    ) -> Reply:
         if self._asleep:
             raise RunError("the engine is asleep")
         result = asyncio.get_running_loop().create_future()
         rng = torch.Generator().manual_seed(seed)
-        self._waiting.append(Request(ids, limit, sampling, rng, result))
+        self._waiting.append(Request(ids, limit, sampling, rng, result, images))
         if self._server is None or self._server.done():
             self._server = asyncio.create_task(self._serve())
         return await result
@@ -154,7 +204,7 @@ class Engine:
         """New requests join as a cohort of their own, once enough of them can start."""
         room = self._batch_size - sum(len(cohort.requests) for cohort in self._cohorts)
         if self._waiting and room >= min(len(self._waiting), max(self._batch_size // 2, 1)):
-            self._cohorts.append(Cohort(self._waiting[:room], self._model, self._stops))
+            self._cohorts.append(Cohort(self._waiting[:room], self._policy, self._stops))
             del self._waiting[:room]
         for cohort in self._cohorts:
             for request in await asyncio.to_thread(cohort.advance):
@@ -166,11 +216,6 @@ class Engine:
         """Whether the newest token ends the reply."""
         by_string = self._stop_strings and self._stop_strings.length(ids, len(ids) - 1)
         return ids[-1] in self._stop_tokens or bool(by_string)
-
-    def _load(self, tensors: list[tuple[str, Tensor]]) -> set[str]:
-        for name, tensor in tensors:
-            self._parameters[name].copy_(tensor)
-        return {name for name, _ in tensors}
 
     async def on_ranks(self, method: str, args: list[Any]) -> list[dict[str, Any]]:
         return [await asyncio.to_thread(self._receiver.handle, method, args)]

@@ -1,42 +1,78 @@
 """vLLM's async engine."""
 
+import functools
 import shutil
 from collections import Counter
-from contextlib import aclosing
+from collections.abc import Iterator
+from contextlib import aclosing, contextmanager
 from typing import Any
 
 from vllm import AsyncEngineArgs, SamplingParams
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.model_loader import reload
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 
+from rlhf.errors import RunError
+from rlhf.models import vision
 from rlhf.planning.footprint import PREFILL_TOKENS
 from rlhf.planning.nodes import GIB
-from rlhf.rollout.engines import STREAM_TOKENS, EngineSetup
-from rlhf.samples import Reply, Sampling
+from rlhf.rollout.engines import STREAM_TOKENS, EngineSetup, routes_of
+from rlhf.samples import Images, Reply, Sampling
 from rlhf.sync.receiver import Receiver
 
 
 class Extension:
     """vLLM mixes this into the worker of each rank."""
 
-    def rlhf_receiver(self: Any, method: str, args: list[Any]) -> dict[str, Any]:
+    def rlhf_receiver(self: Any, plain: bool, method: str, args: list[Any]) -> dict[str, Any]:
+        """A `plain` model's tensors lie as they were loaded, and are overwritten at a copy's cost.
+
+        Others go through vLLM's reload, which rearranges them and derives further ones again.
+        """
         if not hasattr(self, "_rlhf_receiver"):
             model = self.get_model()
             self._rlhf_receiver = Receiver(model, model.load_weights, self.rank)
+            if not plain:
+                self._rlhf_receiver = Receiver(
+                    model,
+                    # It keeps a layer's tensors until it has them all, and a bucket is reused.
+                    lambda tensors: model.load_weights([(n, t.clone()) for n, t in tensors]),
+                    self.rank,
+                    functools.partial(_reloading, model, self.vllm_config),
+                )
         return self._rlhf_receiver.handle(method, args)
+
+
+@contextmanager
+def _reloading(model: Any, config: Any) -> Iterator[None]:
+    with set_current_vllm_config(config):
+        reload.initialize_layerwise_reload(model)
+        try:
+            yield
+        finally:
+            reload.finalize_layerwise_reload(model, config.model_config)
 
 
 class Engine:
     def __init__(self, setup: EngineSetup) -> None:
         self._stop_tokens, self._stop_strings = setup.stop_tokens, setup.stop_strings()
-        self._requests = 0
+        self._requests, self._shape = 0, setup.source.shape()
+        self._replays = setup.plan.replay_routes
         self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**_arguments(setup)))
 
     @property
     def dead(self) -> bool:
         return self._llm.errored
 
-    async def generate(self, ids: list[int], limit: int, sampling: Sampling, seed: int) -> Reply:
+    async def generate(
+        self,
+        ids: list[int],
+        limit: int,
+        sampling: Sampling,
+        seed: int,
+        images: Images | None = None,
+    ) -> Reply:
         strings = self._stop_strings
         parameters = SamplingParams(
             temperature=sampling.temperature,
@@ -54,21 +90,38 @@ class Engine:
             skip_clone=True,
         )
         self._requests += 1
-        prompt = {"type": "token", "prompt_token_ids": ids}
+        prompt: dict[str, Any] = {"type": "token", "prompt_token_ids": ids}
+        if images:  # vLLM runs the processor itself.
+            shown = {"image": list(map(vision.decode, images.files))}
+            prompt = {"prompt_token_ids": images.collapsed(ids), "multi_modal_data": shown}
         searched = 0
         # Closing the stream before its end aborts the request.
         async with aclosing(self._llm.generate(prompt, parameters, str(self._requests))) as stream:
             async for result in stream:
                 (output,) = result.outputs
+                if images and result.prompt_token_ids != ids:
+                    raise RunError(
+                        "vLLM gave an image other tokens than the model's processor does"
+                    )
                 if strings and (length := strings.length(output.token_ids, searched)):
-                    return _reply(output, length, "stop")
+                    return self._reply(output, len(ids), length, "stop")
                 searched = len(output.token_ids)
         if output.finish_reason not in ("stop", "length"):
             raise RuntimeError(f"vLLM ended a request with {output.finish_reason!r}")
-        return _reply(output, len(output.token_ids), output.finish_reason)
+        return self._reply(output, len(ids), len(output.token_ids), output.finish_reason)
+
+    def _reply(self, output: Any, context: int, length: int, finish_reason: str) -> Reply:
+        flat = output.logprobs
+        logprobs = [flat.logprobs[start] for start in flat.start_indices[:length]]
+        reply = Reply(list(output.token_ids[:length]), logprobs, finish_reason)
+        if self._replays:
+            reply.routes = routes_of(output.routed_experts, self._shape, context + length - 1)
+        return reply
 
     async def on_ranks(self, method: str, args: list[Any]) -> list[dict[str, Any]]:
-        return await self._llm.collective_rpc("rlhf_receiver", args=(method, args))
+        return await self._llm.collective_rpc(
+            "rlhf_receiver", args=(self._shape.plain, method, args)
+        )
 
     async def pause(self) -> None:
         await self._llm.pause_generation(mode="keep", clear_cache=False)
@@ -87,12 +140,6 @@ class Engine:
 
     async def wake_cache(self) -> None:
         await self._llm.wake_up(["kv_cache"])
-
-
-def _reply(output: Any, length: int, finish_reason: str) -> Reply:
-    flat = output.logprobs
-    logprobs = [flat.logprobs[start] for start in flat.start_indices[:length]]
-    return Reply(list(output.token_ids[:length]), logprobs, finish_reason)
 
 
 def _executor(setup: EngineSetup) -> str:
@@ -124,12 +171,19 @@ def _arguments(setup: EngineSetup) -> dict[str, Any]:
         "scheduler_cls": f"{__name__}_scheduler.create",
         "logprobs_mode": "processed_logprobs",
         "generation_config": "vllm",
-        "skip_tokenizer_init": True,
+        "skip_tokenizer_init": not setup.source.images,
+        "enable_expert_parallel": config.rollout.expert_parallel,
         "disable_log_stats": True,
         "max_model_len": setup.max_length,
         "max_num_seqs": setup.concurrency,
         "seed": config.run.seed,
     }
+    if plan.replay_routes:
+        ours |= {"enable_return_routed_experts": True, "enable_prefix_caching": True}
+    if setup.source.images:
+        ours |= {"mm_processor_kwargs": setup.source.processor_args}
+    elif setup.source.shape().tower:
+        ours |= {"language_model_only": True}
     if plan.device == "cuda":
         # With the cache's size given, the fraction sizes nothing. vLLM only refuses to start unless
         # that much is free, which a neighbour's cached memory would upset.

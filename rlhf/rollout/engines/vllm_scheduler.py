@@ -29,6 +29,8 @@ def create(vllm_config: Any, kv_cache_config: Any, **arguments: Any) -> Any:
     extras = (
         vllm_config.speculative_config,
         vllm_config.kv_transfer_config,
+        vllm_config.aux_output_config.enabled,
+        vllm_config.model_config.is_multimodal_model,
         vllm_config.parallel_config.pipeline_parallel_size > 1,
     )
     stock = AsyncScheduler if vllm_config.scheduler_config.async_scheduling else Scheduler

@@ -13,6 +13,7 @@ from rlhf.algorithms.objective import Sums
 from rlhf.checkpoints.shard_files import Listing, ShardFile
 from rlhf.config.schema import Config
 from rlhf.models import Source
+from rlhf.models.mapping import Mapping
 from rlhf.planning.parallel import ParallelDims
 from rlhf.planning.plan import Plan
 from rlhf.runtime.host import WorkerInfo
@@ -63,7 +64,10 @@ class MicroBatch:
 
 
 Outputs = tuple[Tensor, ...]
-"""Flat over the live tokens: a policy's log-probs and entropies, or a critic's values."""
+"""Flat over the live tokens: a policy's log-probs and entropies, or a critic's values.
+
+With `algorithm.router_loss_coef`, the actor's last one is each token's load-balancing loss.
+"""
 Loss = Callable[[Outputs, MicroBatch], Sums]
 """Its `loss` is a sum, not a mean."""
 
@@ -72,8 +76,8 @@ class TrainBackend(Protocol):
     """Every method is collective, and every rank is given equally many micro-batches."""
 
     coordinates: Coordinates
-    shapes: dict[str, tuple[int, ...]]
-    """What `weights` can give, by the names in the source checkpoint."""
+    mapping: Mapping
+    """Only the actor's has one."""
 
     def forward(self, batches: list[MicroBatch], adapters: bool = True) -> list[Outputs]:
         """Passes with no gradient. Without `adapters`, a LoRA model computes as its base."""
@@ -87,8 +91,11 @@ class TrainBackend(Protocol):
         If the norm is not finite, nothing is updated.
         """
 
-    def weights(self, names: list[str]) -> Iterator[tuple[str, Tensor]]:
-        """Whole tensors, with any adapters merged. Each is valid until the next."""
+    def metrics(self) -> dict[str, float]:
+        """What it has measured of the model since the last call, such as its experts' load."""
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """`mapping.tensors`, in order, with any adapters merged. Each is valid until the next."""
 
     def save(self, folder: str) -> Future[Listing]:
         """Returns once this rank's share is in host memory. The future lists its files."""

@@ -11,8 +11,11 @@ from torch import Tensor
 from rlhf.algorithms.objective import Sums
 from rlhf.checkpoints import shards
 from rlhf.checkpoints.shard_files import Listing, ShardFile
-from rlhf.models import DTYPES
+from rlhf.models import DTYPES, parts
+from rlhf.models.mapping import Mapping
+from rlhf.models.vision import Vision
 from rlhf.planning.footprint import shards_reference
+from rlhf.sync.buckets import group_names
 from rlhf.training.backends import (
     BackendSetup,
     Coordinates,
@@ -36,29 +39,45 @@ class HfBackend(TrainBackend):
         self._info, self._device, self._stash = setup.info, setup.device, Stash(setup.device)
         width, plan = setup.dims.sequence, setup.plan
         self._sequence_group = dist.new_subgroups(width)[0] if width > 1 else None
+        self._kind = "body" if setup.model.head == "value" else "policy"
+        self._shape, self._config = setup.model.source.shape(self._kind), setup.config
         self.network = self._build(setup)
         self._merger = lora.Merger(self.network.model)
         self._run = self._shard(setup)
         with torch.compiler.set_stance("force_eager"):
             why_padded = self_check.choose_packing(
-                self.network, self._run, self._device, plan.dtype, self._sequence_group
+                self.network, self._run, self._shape, self._device, plan.dtype, self._sequence_group
             )
         data_rank, position = divmod(setup.info.rank, width)
         self.coordinates = Coordinates(data_rank, position == 0, why_padded)
         recomputed = plan.memory.gradient_checkpointing and setup.model.trained
         self.network.tune_layers(plan.compile and not why_padded, recomputed)
+        self._replays = setup.model.trained and self._kind == "policy"
 
     def _build(self, setup: BackendSetup) -> Network:
-        spec, config = setup.model, setup.config
-        model = spec.source.load(setup.plan.dtype, "body" if spec.head == "value" else "policy")
-        self.shapes = {name: tuple(p.shape) for name, p in model.named_parameters()}
-        if not spec.trained:
-            model.requires_grad_(False)
+        spec, config, dtype = setup.model, setup.config, DTYPES[setup.plan.dtype]
+        model, actor = (
+            spec.source.load(setup.plan.dtype, self._kind),
+            spec.trained and self._kind == "policy",
+        )
+        if actor:
+            self.mapping = Mapping(spec.source, model, dtype)
+        for parameter in model.parameters():  # Neither way of sharding takes mixed types.
+            parameter.data = parameter.data.to(dtype)
+        self._frozen = {} if config.model.train_vision else parts.towers(model)
+        for module in self._frozen.values() if spec.trained else [model]:
+            module.requires_grad_(False)
         if spec.lora_rank:
-            lora.add(model, spec.lora_rank, config.model.lora_alpha)
+            lora.add(model, spec.lora_rank, config.model.lora_alpha, config.model.train_vision)
+        network: Network
         if spec.head == "value":
-            return ValueModel(model)
-        return Policy(model, config.rollout.temperature, setup.plan.compile)
+            network = ValueModel(model)
+        else:
+            rule = self._shape.logit_rule
+            network = Policy(model, config.rollout.temperature, rule, setup.plan.compile)
+        network.vision = Vision(model, spec.source.processor()) if spec.source.images else None
+        network.balances = actor and bool(config.algorithm.router_loss_coef)
+        return network
 
     def _shard(self, setup: BackendSetup) -> FrozenSharding:
         config = setup.config
@@ -77,39 +96,70 @@ class HfBackend(TrainBackend):
     @torch.no_grad()
     def forward(self, batches: list[MicroBatch], adapters: bool = True) -> list[Outputs]:
         with contextlib.nullcontext() if adapters else lora.disabled(self.network.model):
-            return [self._run(self._inputs(batch)) for batch in batches]
+            return [self._pass(batch, self._replays and adapters) for batch in batches]
 
     def forward_backward(self, batches: list[MicroBatch], loss: Loss) -> list[Sums]:
         found = []
         for batch in batches:
-            sums = loss(self._run(self._inputs(batch)), batch)
+            sums = loss(self._pass(batch, self._replays), batch)
             self.sharding.backward(sums["loss"])
             found.append({name: value.detach() for name, value in sums.items()})
         return found
 
-    def _inputs(self, batch: MicroBatch) -> inputs.Inputs:
+    def _pass(self, batch: MicroBatch, replays: bool) -> Outputs:
+        """Only the policy that sampled, and no reference or critic, takes the engine's routes."""
         rows = [
-            inputs.Row(payload["ids"], payload["mask"], sequence.size.prompt_length)
+            inputs.Row(
+                payload["ids"],
+                payload["mask"],
+                sequence.size.prompt_length,
+                payload.get("routes") if replays else None,
+                payload.get("images"),
+            )
             for sequence, payload in zip(batch.sequences, batch.payloads, strict=True)
-        ] or [inputs.FILLER]
+        ] or [inputs.filler([0] * 4)]
+        if routers := self.network.routers:
+            routers.counting = replays
+        vision = self.network.vision
+        # A tower that is sharded or trained must run on every rank, or they wait for each other.
+        must_run = self._info.size > 1 or self._config.model.train_vision
+        if vision and must_run and not any(row.images for row in rows):
+            rows.append(inputs.filler(*vision.processor.blank))
         if self.coordinates.why_padded:
-            return inputs.padded(rows, self._device)
-        return inputs.packed(rows, self._device, self._sequence_group)
+            return self._run(inputs.padded(rows, self._device, vision))
+        return self._run(inputs.packed(rows, self._device, self._sequence_group, vision))
 
     def step(self, lr: float, denominator: int) -> float:
         return self.sharding.step(lr, denominator)
 
-    def weights(self, names: list[str]) -> Iterator[tuple[str, Tensor]]:
-        sources = {name: [f"model.{s}" for s in self._merger.sources(name)] for name in names}
-        with self.sharding.gathered([s for parts in sources.values() for s in parts]) as whole:
-            for name, parts in sources.items():
-                yield name, self._merger.merge(name, [whole[part] for part in parts])
+    def metrics(self) -> dict[str, float]:
+        routers = self.network.routers
+        return routers.metrics() if routers and self._replays else {}
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Parameters are gathered a bucket's worth at a time."""
+        mapping, merger = self.mapping, self._merger
+        buffers = dict(self.network.model.named_buffers())
+        sizes = {
+            number: sum(mapping.tensors[name].size for name in group.stored.values())
+            for number, group in enumerate(mapping.groups)
+        }
+        for numbers in group_names(sizes, self._config.sync.bucket_mib * 2**20):
+            groups = [mapping.groups[number] for number in numbers]
+            sources = [s for g in groups for n in g.held.values() for s in merger.sources(n)]
+            names = {source: f"model.{source}" for source in sources if source not in buffers}
+            with self.sharding.gathered(list(names.values())) as gathered:
+                whole = buffers | {name: gathered[path] for name, path in names.items()}
+                for group in groups:
+                    merged = [merger.merge(name, whole) for name in group.held.values()]
+                    yield from mapping.to_source(group, merged)
 
     def save(self, folder: str) -> Future[Listing]:
         return shards.save(folder, self._info.role, self._info.rank, self.sharding.state())
 
     def load(self, files: list[ShardFile], updates: int) -> None:
-        shards.load(files, self.sharding.state(), self._info.rank, self._info.size)
+        frozen = tuple(f"model.{name}." for name in self._frozen)
+        shards.load(files, self.sharding.state(), self._info.rank, self._info.size, frozen)
         self.sharding.restored(updates)
 
     def offload(self, keep_weights: bool) -> None:

@@ -12,6 +12,7 @@ from omegaconf import OmegaConf
 from torch import Tensor
 
 from rlhf.checkpoints.pieces import Piece, RankState, from_flat
+from rlhf.models import parts
 from rlhf.planning.footprint import REDUCE_BUCKET, can_sum_locally
 from rlhf.training.backends.hf.gradient_sum import GradientSum
 from rlhf.training.backends.hf.network import Network
@@ -41,6 +42,10 @@ class Trainer:
         trained: list[Tensor] = [p for p in network.parameters() if p.requires_grad]
         config = _config(setup, sum(p.numel() for p in trained))
         if self._sharded:  # Moves and shards one parameter at a time.
+            # These read their children's parameters, or call them more often on some ranks.
+            whole = [m for m in network.modules() if hasattr(m, "parameter_name")]
+            for module in (*whole, *parts.mixers(network.model)):
+                deepspeed.utils.set_z3_leaf_module(module, True)
             deepspeed.zero.Init(module=network, config_dict_or_path=config)
             for buffer in network.buffers():
                 buffer.data = buffer.data.to(setup.device)

@@ -6,34 +6,45 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from rlhf.models.logits import LogitRule
 from rlhf.planning.footprint import HEAD_CHUNK
 from rlhf.training.backends.hf.compiling import for_all_lengths
 
 
-def _scores(logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
+def _scores(
+    logits: Tensor, targets: Tensor, temperature: float, rule: LogitRule
+) -> tuple[Tensor, Tensor, Tensor]:
     """Log-prob of the target, entropy and log-normaliser of each row."""
     torch._dynamo.mark_static(logits, 1)  # A kernel that knows the width loads several at once.
-    largest = logits.amax(-1).float()
-    shifted = (logits.float() - largest[:, None]) / temperature
+    largest = rule(logits.amax(-1).float())
+    shifted = (rule(logits.float()) - largest[:, None]) / temperature
     weights = shifted.exp()
     total = weights.sum(-1)
-    chosen = logits.gather(-1, targets[:, None])[:, 0].float()
+    chosen = rule(logits.gather(-1, targets[:, None])[:, 0].float())
     logprob = (chosen - largest) / temperature - total.log()
     entropy = total.log() - (weights * shifted).sum(-1) / total
     return logprob, entropy, largest / temperature + total.log()
 
 
 def _logit_gradient(
-    logits: Tensor, targets: Tensor, saved: Tensor, temperature: float, with_entropy: bool
+    logits: Tensor,
+    targets: Tensor,
+    saved: Tensor,
+    temperature: float,
+    rule: LogitRule,
+    with_entropy: bool,
 ) -> Tensor:
     """`saved` has four rows: normaliser, entropy, and the gradients of log-prob and entropy."""
     torch._dynamo.mark_static(logits, 1)
     normaliser, entropy, d_logprob, d_entropy = saved[:, :, None]
-    logprobs = logits.float() / temperature - normaliser
+    final = rule(logits.float())
+    logprobs = final / temperature - normaliser
     pull = d_logprob + d_entropy * (logprobs + entropy) if with_entropy else d_logprob
     is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
     gradient = torch.where(is_target, d_logprob, 0) - logprobs.exp() * pull
-    return (gradient / temperature).to(logits.dtype)
+    if rule.cap is not None:
+        gradient = gradient * (1 - (final / rule.cap).square())
+    return (gradient / (temperature / rule.scale)).to(logits.dtype)
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
@@ -54,7 +65,8 @@ class _Chunked(torch.autograd.Function):
         found = hidden.new_empty(3, len(hidden), dtype=torch.float32)
         for rows in head.chunks(hidden):
             logits = linear(hidden[rows].detach(), weight, bias)
-            found[:, rows] = torch.stack(head.scores(logits, targets[rows], head.temperature))
+            scores = head.scores(logits, targets[rows], head.temperature, head.rule)
+            found[:, rows] = torch.stack(scores)
         ctx.head = head
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(hidden, weight, bias, targets, found)
@@ -75,6 +87,7 @@ class _Chunked(torch.autograd.Function):
                 targets[rows],
                 saved[:, rows].contiguous(),
                 head.temperature,
+                head.rule,
                 d_entropy is not None,
             )
             d_hidden[rows] = d_logits @ weight
@@ -88,10 +101,16 @@ class _Chunked(torch.autograd.Function):
 class Head(nn.Module):
     """Replaces the model's output layer, so that a back end gathers its weight as usual."""
 
-    def __init__(self, layer: nn.Linear, temperature: float, compiled: bool = False) -> None:
+    def __init__(
+        self,
+        layer: nn.Linear,
+        temperature: float,
+        rule: LogitRule,
+        compiled: bool = False,
+    ) -> None:
         super().__init__()
         self.weight, self.bias, self.temperature = layer.weight, layer.bias, temperature
-        self.vocabulary = len(layer.weight)
+        self.vocabulary, self.rule = len(layer.weight), rule
         self.scores = for_all_lengths(_scores) if compiled else _scores
         self.logit_gradient = for_all_lengths(_logit_gradient) if compiled else _logit_gradient
 

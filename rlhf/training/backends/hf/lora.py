@@ -5,17 +5,44 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Linear
+
+from rlhf.models import parts
 
 ADAPTER = "default"
 
 
-def add(model: Any, rank: int, alpha: float | None) -> None:
-    """Freeze the model, and give every linear layer but the output an adapter."""
-    import peft
+def add(model: Any, rank: int, alpha: float | None, towers: bool = False) -> None:
+    """Freeze the model, and give every expert, and every linear layer but the output, an adapter.
 
-    config = peft.LoraConfig(r=rank, lora_alpha=alpha or 2 * rank, target_modules="all-linear")
+    Routers get none. Nor does a state-space mixer's output, which its fused kernels would ignore.
+    """
+    import peft
+    from transformers.pytorch_utils import Conv1D
+
+    skipped = {model.get_output_embeddings()}
+    skipped |= {m.out_proj for m in parts.mixers(model) if hasattr(m, "D")}
+    if not towers:
+        skipped |= {m for tower in parts.towers(model).values() for m in tower.modules()}
+    linear = [
+        name
+        for name, module in model.named_modules()
+        if isinstance(module, Linear | Conv1D) and module not in skipped
+    ]
+    stacked = [
+        f"{module}.{name}"
+        for module, experts in parts.experts(model).items()
+        for name, parameter in experts.named_parameters()
+        if parameter.ndim == 3
+    ]
+    config = peft.LoraConfig(
+        r=rank, lora_alpha=alpha or 2 * rank, target_modules=linear, target_parameters=stacked
+    )
     peft.inject_adapter_in_model(config, model, ADAPTER)
-    model.to(model.dtype).eval()
+    for layer in _layers(model).values():
+        layer.lora_A.to(model.dtype)
+        layer.lora_B.to(model.dtype)
+    model.eval()
 
 
 def _layers(model: Any) -> dict[str, Any]:
@@ -39,19 +66,31 @@ class Merger:
     """Maps a base model's tensor to the parameters that it is made from. Also without adapters."""
 
     def __init__(self, model: Any) -> None:
-        self._layers = _layers(model)
+        self._paths = {_unwrapped(name): name for name in model.state_dict()}
+        self._adapted = {
+            f"{_unwrapped(name)}.{getattr(layer, 'parameter_name', 'weight')}": (name, layer)
+            for name, layer in _layers(model).items()
+        }
 
     def sources(self, name: str) -> list[str]:
-        module, _, leaf = name.rpartition(".")
-        if module not in self._layers:
-            return [name]
-        adapters = [f"{module}.lora_{side}.{ADAPTER}.weight" for side in "AB"]
-        return [f"{module}.base_layer.{leaf}", *adapters * (leaf == "weight")]
+        if name not in self._adapted:
+            return [self._paths[name]]
+        module, _ = self._adapted[name]
+        return [self._paths[name], *(f"{module}.lora_{side}.{ADAPTER}.weight" for side in "AB")]
 
-    def merge(self, name: str, parts: list[Tensor]) -> Tensor:
-        if len(parts) == 1:
-            return parts[0]
-        base, a, b = parts
-        layer = self._layers[name.rpartition(".")[0]]
-        change = layer.scaling[ADAPTER] * (b.float() @ a.float())
-        return (base + (change.T if layer.fan_in_fan_out else change)).to(base.dtype)
+    def merge(self, name: str, whole: dict[str, Tensor]) -> Tensor:
+        """`whole` holds its `sources`."""
+        tensors = [whole[source] for source in self.sources(name)]
+        if len(tensors) == 1:
+            return tensors[0]
+        (base, a, b), (_, layer) = tensors, self._adapted[name]
+        if base.ndim == 2:
+            change = layer.scaling[ADAPTER] * (b.float() @ a.float())
+            return (base + (change.T if layer.fan_in_fan_out else change)).to(base.dtype)
+        a, b = a.unflatten(0, (len(base), -1)), b.unflatten(1, (-1, len(base))).permute(2, 0, 1)
+        factors = (a.mT, b.mT) if layer.get_base_layer().is_transposed else (b, a)
+        return base.baddbmm(*factors, alpha=layer.scaling[ADAPTER])
+
+
+def _unwrapped(name: str) -> str:
+    return name.replace(".base_layer", "")

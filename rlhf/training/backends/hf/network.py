@@ -1,88 +1,100 @@
 """A transformers model as one module from `Inputs` to values for the live tokens."""
 
-import functools
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
 
+from rlhf.models import parts
+from rlhf.models.logits import LogitRule
+from rlhf.models.vision import Vision
 from rlhf.training.backends.hf import attention, ulysses
-from rlhf.training.backends.hf.compiling import for_all_lengths
+from rlhf.training.backends.hf.compiling import for_all_lengths, recomputed
+from rlhf.training.backends.hf.experts import Routers
 from rlhf.training.backends.hf.head import Head
 from rlhf.training.backends.hf.inputs import Inputs
+from rlhf.training.backends.hf.recurrent import Mixers
 
 
 class Network(nn.Module):
     """It stays in eval mode, so dropout is off: a pass that is repeated gives the same result."""
 
     temperature = 1.0
+    vision: Vision | None = None
+    """If the run has images."""
+    balances = False
+    """Whether a pass also gives each live token's `Routers.imbalance`."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
-        self.own_attention = model.config._attn_implementation
+        self.own_attention = model.get_decoder().config._attn_implementation
+        self.routers = Routers(model) if parts.routed_blocks(model) else None
+        self._mixers = Mixers(parts.mixers(model))
 
     def layers(self) -> list[nn.Module]:
-        return [m for m in self.modules() if isinstance(m, GradientCheckpointingLayer)]
+        return parts.layers(self)
 
     def use_packing(self, packed: bool) -> None:
-        self.model.set_attn_implementation(attention.NAME if packed else self.own_attention)
+        """A vision tower keeps its own attention."""
+        name = attention.NAME if packed else self.own_attention
+        self.model.get_decoder().set_attn_implementation(name)
 
-    def tune_layers(self, compiled: bool, recomputed: bool) -> None:
-        """One compilation serves every layer and every length."""
+    def tune_layers(self, compiled: bool, recompute: bool) -> None:
+        """One compilation serves every layer of the language model, and every length."""
+        text = parts.layers(self.model.get_decoder())
         for layer in self.layers():
-            forward: Any = for_all_lengths(layer.forward) if compiled else layer.forward
-            if recomputed:
-                # ZeRO 3 empties a parameter after use, which the shape check takes for a fault.
-                forward = functools.partial(
-                    checkpoint, forward, use_reentrant=False, determinism_check="none"
-                )
-            layer.forward = forward
+            forward = layer.forward
+            forward = for_all_lengths(forward) if compiled and layer in text else forward
+            layer.forward = recomputed(forward) if recompute else forward
 
     def forward(self, inputs: Inputs, plain: bool = False) -> tuple[Tensor, ...]:
         """With `plain`, the first result by the model's own forward pass, for comparison."""
+        group = inputs.segments and inputs.segments.group
+        size = inputs.ids.shape[1] // (group.size() if group else 1)
+        own = slice(group.rank() * size, (group.rank() + 1) * size) if group else slice(None)
+        self._mixers.expect(inputs.segments, inputs.ids.device)
+        if self.routers:
+            self.routers.forced = None if inputs.routes is None else inputs.routes[own]
+        given = {"input_ids": inputs.ids[:, own], "use_cache": False}
+        if self.vision and inputs.placed is not None:
+            given |= self.vision.arguments(inputs.ids, inputs.placed, inputs.files)
         if plain:
-            return (self.plain(inputs),)
-        segments = inputs.segments
-        if segments is None or segments.group is None:
-            hidden = self.hidden(inputs.ids, inputs.positions, segments)
-            return self.outputs(hidden[inputs.predictors], inputs.targets)
-        group = segments.group
-        size = inputs.ids.shape[1] // group.size()
-        own = slice(group.rank() * size, (group.rank() + 1) * size)
-        hidden = self.hidden(inputs.ids[:, own], inputs.positions[:, own], segments)
-        mine = inputs.predictors // size == group.rank()
-        outputs = self.outputs(hidden[inputs.predictors[mine] - own.start], inputs.targets[mine])
-        return tuple(ulysses.join(output, mine, group) for output in outputs)
-
-    def hidden(self, ids: Tensor, positions: Tensor, segments: attention.Segments | None) -> Tensor:
-        extra = {} if segments is None else {"segments": segments}
-        body = self.model.base_model
-        return body(input_ids=ids, position_ids=positions, use_cache=False, **extra)[0].flatten(
-            0, 1
-        )
+            return (self.plain(inputs, given),)
+        given |= {"segments": inputs.segments} if inputs.segments else {}
+        hidden = self.model.base_model(position_ids=inputs.positions[..., own], **given)[0]
+        mine: Any = inputs.predictors // size == group.rank() if group else slice(None)
+        predictors = inputs.predictors[mine] - (own.start or 0)
+        outputs = self.outputs(hidden.flatten(0, 1)[predictors], inputs.targets[mine])
+        if self.routers:
+            self.routers.count(inputs.real[own])
+            if self.balances:
+                outputs += (self.routers.imbalance(predictors, inputs.owners, mine, group),)
+        return tuple(ulysses.join(output, mine, group) for output in outputs) if group else outputs
 
     def outputs(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
         raise NotImplementedError
 
-    def plain(self, inputs: Inputs) -> Tensor:
+    def plain(self, inputs: Inputs, given: dict[str, Any]) -> Tensor:
         raise NotImplementedError
 
 
 class Policy(Network):
     """Gives log-probs and entropies, after temperature."""
 
-    def __init__(self, model: Any, temperature: float, compiled: bool = False) -> None:
+    def __init__(
+        self, model: Any, temperature: float, rule: LogitRule, compiled: bool = False
+    ) -> None:
         super().__init__(model)
         self.temperature = temperature
-        model.set_output_embeddings(Head(model.get_output_embeddings(), temperature, compiled))
+        model.set_output_embeddings(
+            Head(model.get_output_embeddings(), temperature, rule, compiled)
+        )
 
     def outputs(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
         return self.model.get_output_embeddings()(hidden, targets)
 
-    def plain(self, inputs: Inputs) -> Tensor:
-        logits = self.model(input_ids=inputs.ids, use_cache=False).logits.flatten(0, 1)
+    def plain(self, inputs: Inputs, given: dict[str, Any]) -> Tensor:
+        logits = self.model(**given).logits.flatten(0, 1)
         scaled = logits[inputs.predictors].float() / self.temperature
         return scaled.log_softmax(-1).gather(-1, inputs.targets[:, None])[:, 0]
 
@@ -100,6 +112,6 @@ class ValueModel(Network):
     def outputs(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
         return (self.value(hidden)[:, 0].float(),)
 
-    def plain(self, inputs: Inputs) -> Tensor:
-        hidden = self.hidden(inputs.ids, inputs.positions, None)
+    def plain(self, inputs: Inputs, given: dict[str, Any]) -> Tensor:
+        hidden = self.model(**given)[0].flatten(0, 1)
         return self.outputs(hidden[inputs.predictors], inputs.targets)[0]

@@ -13,21 +13,21 @@ from torch import Tensor
 
 from rlhf.training.backends.hf.attention.blocks import Block
 
-ROWS = 64
+ROWS = {"cpu": 64, "cuda": 256}
 """Queries whose scores the plain kernel holds at once."""
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, block: Block, scale: float | None
+    q: Tensor, k: Tensor, v: Tensor, block: Block, scale: float | None, cap: float | None
 ) -> tuple[Tensor, Tensor]:
-    """Gives the output and `lse`."""
-    if _has_flash(q):
+    """Gives the output and `lse`. Scores are kept softly within `cap`."""
+    if _has_flash(q, cap):
         found = torch.ops.aten._flash_attention_forward(
             q, k, v, *_runs(block), False, **_options(block, scale)
         )
         return found[0], found[1]
     outputs, sums = [], []
-    for _, keys, scores in _scores(q, k, block, scale):
+    for _, keys, scores in _scores(q, k, block, scale, cap):
         sums.append(scores.logsumexp(-1).flatten(0, 1))
         outputs.append(torch.einsum("grqk,kgd->qgrd", scores.softmax(-1), v[keys].float()))
     return torch.cat(outputs).flatten(1, 2).to(q.dtype), torch.cat(sums, 1)
@@ -39,31 +39,34 @@ def backward(
     v: Tensor,
     block: Block,
     scale: float | None,
+    cap: float | None,
     d_output: Tensor,
     output: Tensor,
     lse: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of q, k and v. `output` and `lse` may cover further keys than the block's."""
-    if _has_flash(q):
+    if _has_flash(q, cap):
         unused = q.new_empty(2, dtype=torch.uint64)  # Dropout's random state.
         return torch.ops.aten._flash_attention_backward(
             d_output, q, k, v, output, lse, *_runs(block), unused, unused, **_options(block, scale)
         )
     groups, factor = (k.shape[1], -1), scale or q.shape[2] ** -0.5
     dq, dk, dv = (torch.zeros_like(states, dtype=torch.float32) for states in (q, k, v))
-    for rows, keys, scores in _scores(q, k, block, scale):
+    for rows, keys, scores in _scores(q, k, block, scale, cap):
         weights = (scores - lse[:, rows].unflatten(0, groups)[..., None]).exp()
         d, queries, mixed = (x[rows].float().unflatten(1, groups) for x in (d_output, q, output))
         d_weights = torch.einsum("qgrd,kgd->grqk", d, v[keys].float())
         d_scores = factor * weights * (d_weights - (d * mixed).sum(-1).permute(1, 2, 0)[..., None])
+        if cap:
+            d_scores *= 1 - (scores / cap).clamp(min=-1).square()
         dq[rows] = torch.einsum("grqk,kgd->qgrd", d_scores, k[keys].float()).flatten(1, 2)
         dk[keys] += torch.einsum("grqk,qgrd->kgd", d_scores, queries)
         dv[keys] += torch.einsum("grqk,qgrd->kgd", weights, d)
     return dq.to(q.dtype), dk, dv
 
 
-def _has_flash(q: Tensor) -> bool:
-    return q.is_cuda and q.dtype != torch.float32
+def _has_flash(q: Tensor, cap: float | None) -> bool:
+    return q.is_cuda and q.dtype != torch.float32 and q.shape[2] <= 256 and not cap
 
 
 def _runs(block: Block) -> tuple[Any, ...]:
@@ -78,7 +81,7 @@ def _options(block: Block, scale: float | None) -> dict[str, Any]:
 
 
 def _scores(
-    q: Tensor, k: Tensor, block: Block, scale: float | None
+    q: Tensor, k: Tensor, block: Block, scale: float | None, cap: float | None
 ) -> Iterator[tuple[slice, slice, Tensor]]:
     """Some queries, the keys that any of them sees, and their [kv heads, repeats, q, k] scores."""
     run = np.repeat(np.arange(len(block.query_starts) - 1), np.diff(block.query_starts))
@@ -87,11 +90,12 @@ def _scores(
         end = end - (block.query_starts[run + 1] - 1 - np.arange(len(q)))
     if block.window:
         first = np.maximum(first, end - block.window)
-    for start in range(0, len(q), ROWS):
-        rows = slice(start, start + ROWS)
+    for start in range(0, len(q), count := ROWS[q.device.type]):
+        rows = slice(start, start + count)
         keys = slice(int(first[rows].min()), int(end[rows].max()))
         places = np.arange(keys.start, keys.stop)
         hidden = torch.from_numpy((places < first[rows, None]) | (places >= end[rows, None]))
         queries = q[rows].float().unflatten(1, (k.shape[1], -1)) * (scale or q.shape[2] ** -0.5)
         scores = torch.einsum("qgrd,kgd->grqk", queries, k[keys].float())
+        scores = (scores / cap).tanh() * cap if cap else scores
         yield rows, keys, scores.masked_fill_(hidden.to(q.device), -torch.inf)

@@ -1,0 +1,119 @@
+"""Finds a row's images, in a column or in its messages. The text gets `<image>` in each's place."""
+
+import base64
+import json
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from rlhf.data import messages
+from rlhf.data.columns import ColumnLayout, is_blank, pick
+from rlhf.data.table import Row
+from rlhf.errors import InputError
+from rlhf.models import vision
+from rlhf.samples import Messages
+
+MARK = "<image>"
+_PARTS = ("image", "image_url", "input_image")
+_PLACES = ("bytes", "image", "image_url", "url", "path")
+"""The keys under which an object may hold an image, the first of them first."""
+
+
+def take_out(row: Row, layout: ColumnLayout) -> tuple[Row, list[Any]]:
+    """The row with only text in its messages, and what it gives for each image, in order.
+
+    A part that names no image stands for the column's next one.
+    """
+    listed = pick(row, layout.images)
+    if isinstance(listed, str) and listed.lstrip().startswith("["):  # As a CSV holds a list.
+        try:
+            listed = json.loads(listed)
+        except ValueError as error:
+            raise InputError(f"the list of images is not valid JSON ({error})") from error
+    column = list(listed) if isinstance(listed, list) else [] if is_blank(listed) else [listed]
+    cell = pick(row, layout.prompt)
+    cell = messages.parse(cell) if isinstance(cell, str) else cell
+    found = []
+
+    def as_text(part: Any) -> Any:
+        if not isinstance(part, dict) or part.get("type") not in _PARTS:
+            return part
+        own = {key: value for key, value in part.items() if key != "type" and value is not None}
+        found.append(own or (column.pop(0) if column else None))
+        return {"type": "text", "text": MARK}
+
+    if isinstance(cell, list) and len(layout.prompt) == 1:
+        turns = [
+            turn | {"content": list(map(as_text, turn["content"]))}
+            if isinstance(turn, dict) and isinstance(turn.get("content"), list)
+            else turn
+            for turn in cell
+        ]
+        row = row | {layout.prompt[0]: turns}
+    return row, found + column
+
+
+def marked(content: str | Messages, count: int) -> str | Messages:
+    """With a mark for each of `count` images. If it has none, they open the first user message."""
+    texts = [content] if isinstance(content, str) else [turn["content"] for turn in content]
+    if (marks := sum(text.count(MARK) for text in texts)) == count:
+        return content
+    if marks:
+        raise InputError(f"the prompt has {marks} {MARK} marks, but the row has {count} images")
+    if isinstance(content, str):
+        return MARK * count + content
+    first = next((turn for turn in content if turn["role"] == "user"), content[-1])
+    return [t | {"content": MARK * count + t["content"]} if t is first else t for t in content]
+
+
+def with_parts(turns: Messages, marks: bool) -> Messages:
+    """As a processor's chat template takes them. Without `marks`, `<image>` stays text."""
+
+    def parts(text: str) -> list[dict[str, str]]:
+        found = []
+        for piece in text.split(MARK) if marks else [text]:
+            found += [{"type": "image"}, *[{"type": "text", "text": piece}] * bool(piece)]
+        return found[1:]
+
+    return [turn | {"content": parts(turn["content"])} for turn in turns]
+
+
+def read(given: Any, folder: Path) -> bytes:
+    """An image's file. A relative path is from the data file's folder, or else the working one."""
+    if isinstance(given, dict):
+        given = {key: value for key, value in given.items() if value is not None}
+        if unknown := sorted(given.keys() - {*_PLACES, "detail"}):
+            raise InputError(
+                f"an image has its own {unknown[0]}, which is not applied. Remove it, and size "
+                "all images with model.processor_args"
+            )
+        return read(next((given[key] for key in _PLACES if key in given), None), folder)
+    if isinstance(given, Image.Image):
+        return vision.encode(given)
+    if isinstance(given, bytes):
+        return given
+    if not isinstance(given, str) or not given.strip():
+        raise InputError(f"an image is missing: give a path or bytes, not {given!r:.60}")
+    if given.startswith(("http://", "https://")):
+        raise InputError(f"the image {given:.100} is not fetched. Download it, and give its path")
+    try:
+        if given.startswith("data:"):
+            return base64.b64decode(given.partition(",")[2])
+        path = Path(given.strip().removeprefix("file://")).expanduser()
+        return (folder / path if (folder / path).exists() else path).read_bytes()
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"cannot read the image {given:.100}: {reason}") from error
+
+
+def size_of(file: bytes) -> tuple[int, int]:
+    """Decodes it whole, so that a broken one shows before the run."""
+    try:
+        return vision.decode(file).size
+    except Image.DecompressionBombError as error:
+        raise InputError(f"an image is too large. {error} Shrink it") from error
+    except Image.UnidentifiedImageError as error:
+        raise InputError("an image is in no known format. Save it as PNG or JPEG") from error
+    except (OSError, ValueError, SyntaxError) as error:
+        raise InputError(f"an image is broken: {error}") from error

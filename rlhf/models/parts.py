@@ -1,0 +1,61 @@
+"""Finds the parts of a transformers model by what they hold, whatever its family."""
+
+import inspect
+import re
+from typing import Any
+
+from torch import nn
+
+
+def layers(model: nn.Module) -> list[nn.Module]:
+    """The blocks of a stack, which are sharded and recomputed one by one."""
+    from transformers.modeling_layers import GradientCheckpointingLayer  # A slow import.
+
+    return [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
+
+
+def towers(model: Any) -> dict[str, nn.Module]:
+    """What a model has beside its language model, such as a vision tower and its projector."""
+    decoder = model.get_decoder()
+    if model.config.get_text_config() is model.config or decoder is model:
+        return {}
+    path = next(name for name, module in model.named_modules() if module is decoder)
+    outer = path.rpartition(".")[0]
+    return {
+        f"{outer}.{name}".lstrip("."): child
+        for name, child in model.get_submodule(outer).named_children()
+        if child not in (decoder, model.get_output_embeddings())
+    }
+
+
+def mixers(model: Any) -> list[Any]:
+    """What carries a state from token to token: linear attention, state spaces, convolutions.
+
+    Each is a child of a layer, holds a convolution, and needs only the hidden states.
+    """
+    return [
+        child
+        for layer in layers(model.get_decoder())
+        for child in layer.children()
+        if any(isinstance(module, nn.Conv1d) for module in child.modules())
+        and sum(map(_is_required, inspect.signature(child.forward).parameters.values())) == 1
+    ]
+
+
+def experts(model: nn.Module) -> dict[str, Any]:
+    """The modules that hold a layer's experts, stacked for grouped matrix multiplication."""
+    return {name: m for name, m in model.named_modules() if hasattr(m, "is_transposed")}
+
+
+def routed_blocks(model: nn.Module) -> dict[int, tuple[nn.Module, int]]:
+    """By layer: the module that picks experts by top-k and runs them, and how many it has."""
+    found = {}
+    for name, stack in experts(model).items():
+        block = model.get_submodule(name.replace(".base_layer", "").rpartition(".")[0])
+        if any("topk(" in inspect.getsource(type(m)) for m in (block, *block.children())):
+            found[int(re.findall(r"\.(\d+)\.", name)[0])] = block, stack.num_experts
+    return found
+
+
+def _is_required(parameter: inspect.Parameter) -> bool:
+    return parameter.default is parameter.empty and parameter.kind != parameter.VAR_KEYWORD

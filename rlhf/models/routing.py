@@ -1,0 +1,69 @@
+"""Records which experts a model's routers choose, and can make them choose others.
+
+A router's last top-k over the experts is its choice. Only that is replaced, so the weights of the
+forced experts come from the family's own code, and the router still learns.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from rlhf.errors import RunError
+from rlhf.models import parts
+
+
+class Routing:
+    """Routes are [tokens, routed layers, chosen] expert numbers."""
+
+    def __init__(self, model: nn.Module) -> None:
+        blocks = parts.routed_blocks(model).values()
+        self.forced: Tensor | None = None
+        """For the next pass and its recomputation. Where it holds -1, the router chooses."""
+        self._routers = [_Router(self, layer, count) for layer, (_, count) in enumerate(blocks)]
+        for (block, _), router in zip(blocks, self._routers, strict=True):
+            block.forward = functools.partial(router.around, block.forward)
+
+    def own(self) -> Tensor:
+        """What the routers themselves chose in the last pass."""
+        if any(router.own is None for router in self._routers):
+            raise RunError("a router of this model chooses its experts in an unknown way")
+        return torch.stack([router.own for router in self._routers], 1)  # type: ignore[misc]
+
+    def used(self) -> Tensor:
+        own = self.own()
+        return own if self.forced is None else self.forced.where(self.forced >= 0, own)
+
+    def logits(self) -> list[Tensor]:
+        """For each layer, the [tokens, experts] logits of the last pass, with their gradient."""
+        return [router.logits.flatten(0, -2) for router in self._routers]
+
+
+class _Router(TorchFunctionMode):
+    own: Tensor | None = None
+    logits: Tensor
+
+    def __init__(self, routing: Routing, layer: int, experts: int) -> None:
+        self._routing, self._layer, self._experts = routing, layer, experts
+
+    @torch.compiler.disable
+    def around(self, forward: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        with self:
+            return forward(*args, **options)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is nn.functional.linear and result.shape[-1] == self._experts:
+            self._scored = result
+        if func not in (torch.topk, Tensor.topk) or args[0].shape[-1] < self._experts:
+            return result
+        own, forced = result.indices, self._routing.forced
+        self.own, self.logits = own.flatten(0, -2), getattr(self, "_scored", args[0])
+        if forced is None or forced.shape[-1] != own.shape[-1]:  # This one only ranks groups.
+            return result
+        chosen = forced[:, self._layer].view_as(own)
+        chosen = chosen.where(chosen >= 0, own)
+        return torch.return_types.topk((args[0].gather(-1, chosen), chosen))

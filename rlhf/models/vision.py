@@ -1,0 +1,133 @@
+"""Turns images into a model's tokens and inputs, in one way for the engine and the trainer."""
+
+import functools
+import inspect
+import io
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from rlhf.samples import Images
+
+TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
+"""A processor's outputs that mark the images' tokens."""
+
+
+def decode(file: bytes) -> Image.Image:
+    """Upright and in RGB, as a viewer shows it: what is transparent becomes white."""
+    image = ImageOps.exif_transpose(Image.open(io.BytesIO(file)))
+    if image.mode.startswith("I;16"):  # Pillow would clip it, and not scale it.
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def encode(image: Image.Image) -> bytes:
+    image.save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+class Processor:
+    """A model's own processor."""
+
+    def __init__(
+        self, kind: Any, settings: dict[str, Any], images: Any, tokenizer: Any, token: int
+    ) -> None:
+        """It is built without its parts for sound and video. The latter would need torchvision."""
+        given = {k: v for k, v in settings.items() if k in inspect.signature(kind).parameters}
+        given |= dict.fromkeys(kind.get_attributes())
+        partial = type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: None})
+        self.own = partial(**given | {"image_processor": images, "tokenizer": tokenizer})
+        self.token, self.mark = token, str(self.own.image_token)
+        """The id that stands for a piece of an image, and what a chat template writes for one."""
+
+    def expand(self, text: str, files: tuple[bytes, ...]) -> tuple[list[int], Images]:
+        """The ids of a rendered prompt, and its images with the tokens that stand for them."""
+        found = self._run(text, files)
+        ids = found["input_ids"][0].tolist()
+        marks = self.own.tokenizer(text, add_special_tokens=False)["input_ids"]
+        places = [place for place, token in enumerate(ids) if token == self.token]
+        start = _shared(ids[: places[0]], marks)
+        end = _shared(ids[: places[-1] : -1], marks[::-1])
+        grid = found["image_grid_thw"].tolist() if "image_grid_thw" in found else []
+        expanded, plain = (tuple(own[start : len(own) - end]) for own in (ids, marks))
+        return ids, Images(files, expanded, plain, tuple(map(tuple, grid)))
+
+    def pixels(self, files: Sequence[bytes]) -> dict[str, Tensor]:
+        """What the model's forward pass takes for these images."""
+        found = self._run(" ".join([self.mark] * len(files)), files)
+        return {k: v for k, v in found.items() if k not in ("input_ids", "attention_mask")}
+
+    @functools.cached_property
+    def blank(self) -> tuple[list[int], Images]:
+        """A prompt with one small image."""
+        return self.expand(f"a{self.mark}b c", (encode(Image.new("RGB", (64, 64), "gray")),))
+
+    def _run(self, text: str, files: Sequence[bytes]) -> Any:
+        images = [list(map(decode, files))]
+        return self.own(text=[text], images=images, add_special_tokens=False, return_tensors="pt")
+
+
+def _shared(first: list[int], second: list[int]) -> int:
+    """How many tokens they start with alike."""
+    unlike = (n for n, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(unlike, min(len(first), len(second)))
+
+
+class Vision:
+    """Feeds images to one loaded model."""
+
+    def __init__(self, model: Any, processor: Processor) -> None:
+        self.processor, self._body = processor, model.base_model
+        self._stray: Tensor | None = None
+        model.get_input_embeddings().register_forward_pre_hook(self._restore_strays)
+
+    def placed(self, ids: np.ndarray, images: Images | None) -> np.ndarray:
+        """Marks the tokens whose place the images take. Others like them have been sampled."""
+        placed = np.zeros(len(ids), bool)
+        if images and (start := images.find(ids)) is not None:
+            placed[start : start + len(images.ids)] = np.array(images.ids) == self.processor.token
+        return placed
+
+    def positions(self, ids: np.ndarray, images: Images | None) -> np.ndarray:
+        """[tokens]; or, if the model gives an image's tokens a row and a column, [tokens, 3]."""
+        if not hasattr(self._body, "get_rope_index"):
+            return np.arange(len(ids))
+        if not (images and (placed := self.placed(ids, images)).any()):
+            return np.arange(len(ids))[:, None].repeat(3, 1)
+        positions, _ = self._body.get_rope_index(
+            torch.tensor(ids).long()[None],
+            mm_token_type_ids=torch.from_numpy(placed).int()[None],
+            image_grid_thw=torch.tensor(images.grid),
+        )
+        return positions[:, 0].T.numpy()
+
+    def arguments(self, ids: Tensor, placed: Tensor, files: list[bytes]) -> dict[str, Tensor]:
+        """For the next forward pass. `files` are in the order of their tokens.
+
+        A model counts the image tokens in `input_ids`, so sampled ones are hidden from all of it
+        but the embedding.
+        """
+        if not files:
+            self._stray = None
+            return {"input_ids": ids}
+        self._stray = (ids == self.processor.token) & ~placed
+        found = {"input_ids": ids.masked_fill(self._stray, 0)}
+        accepted = inspect.signature(self._body.forward).parameters
+        for name, value in self.processor.pixels(files).items():
+            if name not in TOKEN_TYPES:
+                dtype = self._body.dtype if value.is_floating_point() else None
+                found[name] = value.to(ids.device, dtype)
+            elif name in accepted:
+                found[name] = placed.long()
+        return found
+
+    def _restore_strays(self, _: Any, args: tuple[Tensor, ...]) -> Tensor | None:
+        if self._stray is None or args[0].shape != self._stray.shape:
+            return None
+        return args[0].masked_fill(self._stray, self.processor.token)
