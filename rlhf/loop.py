@@ -1,4 +1,4 @@
-"""The standard loop. Placement, back end, engine and staleness are config, not other loops."""
+"""The standard loop. Algorithm, placement, engine and staleness are config, not other loops."""
 
 from rlhf.run import Run
 

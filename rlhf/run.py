@@ -15,8 +15,8 @@ class Run:
             components,
             steps,
         )
-        learner = components.learner
-        self.actor, self.replicas = learner.actor.group, components.producer.pool.replicas
+        learner, pool = components.learner, components.producer.pool
+        self.actor, self.replicas = learner.actor.group, pool.replicas if pool else None
         self.critic = learner.critic.group if learner.critic else None
         self.reference = learner.reference.group if learner.reference else None
 
@@ -42,7 +42,7 @@ class Run:
         self.log(self._components.learner.update())
 
     def sync(self) -> None:
-        """Give the replicas the actor's weights, with proof."""
+        """Give the replicas the actor's weights, with proof. Without replicas, nothing."""
         self._steps.sync()
 
     def evaluate(self) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """What happens between a loop's steps: resuming, recording, evaluating and saving."""
 
 import contextlib
+import re
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,18 +10,25 @@ from typing import Any
 from rlhf.checkpoints.progress import Phase, Progress
 from rlhf.checkpoints.saver import Saver
 from rlhf.checkpoints.store import Checkpoint
+from rlhf.config.modes import has_reward
 from rlhf.config.schema import Config, RunConfig
 from rlhf.data import Prompts
 from rlhf.errors import RunError
+from rlhf.feeds import Feed
+from rlhf.feeds.examples import Examples
 from rlhf.reporting import Reporter
 from rlhf.reporting.records import numbers
 from rlhf.rollout import evaluation, summary
 from rlhf.rollout.producer import Producer
 from rlhf.runtime.failures import WorkerError
 from rlhf.runtime.residency import Residency
+from rlhf.samples import Batch
 from rlhf.sync.syncer import Syncer
 from rlhf.training.learner import Learner
 from rlhf.training.roles import Trained
+from rlhf.training.worker import Worker
+
+ABOUT_REWARDS = r"^reward/|^val/(.*/)?(reward|std|flat_groups|pass@\d+)$"
 
 
 @dataclass
@@ -28,9 +36,9 @@ class Components:
     """The started machinery behind a `Run`. It is not public."""
 
     residency: Residency
-    producer: Producer
+    producer: Producer | Feed
     learner: Learner
-    syncer: Syncer
+    syncer: Syncer | None
     saver: Saver
     progress: Progress
     reporter: Reporter
@@ -58,7 +66,8 @@ class Steps:
                 group.wait(group.call(Trained.load, checkpoint.files(role), updates))
             except WorkerError as error:
                 raise error.damage or error from None
-        components.syncer.sync()
+        if components.syncer:
+            components.syncer.sync()
         self._progress.end_step(self._state(state["step"]))
 
     def __iter__(self) -> Iterator[int]:
@@ -70,6 +79,7 @@ class Steps:
             progress.stop_if_asked()
             self._began = time.perf_counter()
             self._components.producer.begin_step()
+            self._profile(progress.step + 1)
             yield progress.step + 1
             self._end()
 
@@ -78,20 +88,29 @@ class Steps:
 
     def sync(self) -> None:
         components = self._components
-        with self._timed("sync"):
-            components.producer.pool.sync()
-        self.log({"sync/version": components.learner.version})
+        if pool := components.producer.pool:
+            with self._timed("sync"):
+                pool.sync()
+            self.log({"sync/version": components.learner.version})
 
     def evaluate(self) -> dict[str, float]:
         components = self._components
         if components.val is None:
             return {}
-        pool, reporter = components.producer.pool, components.reporter
+        producer, learner, reporter = components.producer, components.learner, components.reporter
+        if isinstance(producer, Examples):
+            reporter.activity("evaluating")
+            found = learner.measure(producer.held_out(components.val))
+            return {f"val/{name}": value for name, value in found.items()}
+        assert producer.pool is not None  # A replay has no held-out rows.
+        kept = Batch() if self._config.algorithm.name == "distill" else None
         metrics, rows = evaluation.evaluate(
-            self._config, components.val, pool, components.learner.version, reporter.activity
+            self._config, components.val, producer.pool, learner.version, reporter.activity, kept
         )
         reporter.replies(self._progress.step + (self._progress.phase is Phase.UPDATED), rows)
-        return metrics
+        if kept and (found := learner.measure([kept])):
+            metrics["val/kl"] = found["kl"]
+        return self._meaningful(metrics)
 
     def close(self) -> None:
         """A loop that leaves `run.steps()` after an update has finished that step too."""
@@ -129,6 +148,7 @@ class Steps:
                 "to learn from. Set reward.on_error=stop to see the reward's error"
             )
         with self._recording():
+            self._profile(None)
             self.log(self._memory())
             self._check_gap()
             if self._evaluation_is_due():
@@ -147,7 +167,8 @@ class Steps:
             self._progress,
             self._components.producer.generated,
         )
-        self._metrics = summary.metrics(generated, progress.finished["version"]) | self._metrics
+        described = summary.metrics(generated, progress.finished["version"])
+        self._metrics = self._meaningful(described) | self._metrics
         self.log({"tokens/total": components.learner.tokens})
         self.log({"time/step": time.perf_counter() - self._began})
         progress.end_step(self._state(progress.step + 1))
@@ -163,6 +184,23 @@ class Steps:
                 metrics | {"step": progress.step}, rows, self._calls.take_spans()
             )
 
+    def _meaningful(self, metrics: dict[str, float]) -> dict[str, float]:
+        """Of what describes samples, nothing about a rollout or a reward that the run lacks."""
+        if self._components.learner.algorithm.supervised:
+            return {}
+        if has_reward(self._config) or self._config.algorithm.name != "distill":
+            return metrics
+        return {k: v for k, v in metrics.items() if not re.search(ABOUT_REWARDS, k)}
+
+    def _profile(self, step: int | None) -> None:
+        """Start the traces that `run.profile` has for this step; with None, write them."""
+        settings, learner = self._config.run, self._components.learner
+        for role, steps in settings.profile.items():
+            if (step or self._progress.step) in steps:
+                group = getattr(learner, role).group
+                folder = f"{settings.dir}/profiles/step-{step}" if step else None
+                group.wait(group.call_now(Worker.profile, folder))
+
     def _refuse_half_update(self) -> None:
         if self._progress.phase is Phase.UPDATING:
             raise RunError("run.loop went on after run.update() had failed. Let its error through")
@@ -174,9 +212,8 @@ class Steps:
 
     def _memory(self) -> dict[str, float]:
         """Each role's peak of GPU memory, as metrics. There are none on CPUs."""
-        peaks = self._components.learner.peaks_gib() | {
-            "rollout": self._components.syncer.engine_gib
-        }
+        peaks, syncer = self._components.learner.peaks_gib(), self._components.syncer
+        peaks = peaks | ({"rollout": syncer.engine_gib} if syncer else {})
         return {f"memory/{role}_gib": peak for role, peak in peaks.items() if peak}
 
     def _check_gap(self) -> None:
@@ -184,6 +221,7 @@ class Steps:
         rollout, limit = self._config.rollout, self._config.sync.max_logprob_gap
         stale = rollout.max_staleness or self._components.learner.off_policy
         comparable = rollout.top_p == 1 and not rollout.top_k and not stale
+        comparable &= rollout.replay is None
         if limit and comparable and (gap := self._metrics.get("rollout/logprob_gap", 0)) > limit:
             raise RunError(
                 f"The engines' and the actor's log-probs differ by {gap:.3g} on average, above "

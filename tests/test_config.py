@@ -94,7 +94,7 @@ def test_every_recipe_composes(name):
 
 @pytest.mark.parametrize("name", composing.presets("algorithm"))
 def test_every_algorithm_composes(name):
-    assert compose([f"algorithm={name}"]).algorithm.name == name
+    assert compose([f"algorithm={name}", "reference.path=any"]).algorithm.name == name
 
 
 @pytest.mark.parametrize(

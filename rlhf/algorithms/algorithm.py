@@ -1,27 +1,35 @@
 """An algorithm is its config. What it needs, and where it has barriers, follows from that."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from rlhf.algorithms import advantages, kl, losses
+from rlhf.config.modes import PAIRED, SUPERVISED
 from rlhf.config.schema import AlgorithmConfig
 from rlhf.errors import RunError
-from rlhf.plugins import load_function
+from rlhf.plugins import load_function, with_args
 
 
 class Algorithm:
-    def __init__(self, config: AlgorithmConfig) -> None:
+    def __init__(self, config: AlgorithmConfig, args: dict[str, Any] | None = None) -> None:
         self.config = config
-        self.loss = load_function(config.loss, "algorithm.loss", losses.POLICY_LOSSES)
+        self.supervised, self.paired = config.name in SUPERVISED, config.name in PAIRED
+        built_in = losses.POLICY_LOSSES
+        if self.supervised:
+            built_in = {"pairwise": losses.pairwise} if self.paired else {"sft": losses.sft}
+        self.loss = with_args(load_function(config.loss, "algorithm.loss", built_in), args or {})
+        self.own_loss = config.loss not in built_in
         self.needs_critic = config.advantage == "gae"
-        self.needs_reference = config.kl_coef > 0
+        self.needs_reference = config.kl_coef > 0 or config.name == "dpo"
         self.kl_in_reward = self.needs_reference and config.kl_in == "reward"
-        self.kl_in_loss = self.needs_reference and config.kl_in == "loss"
+        self.kl_in_loss = config.kl_coef > 0 and config.kl_in == "loss"
+        self.kl_in_advantage = self.needs_reference and config.kl_in == "advantage"
         self.by_group = config.advantage not in advantages.BY_TOKEN
         if self.by_group:
-            self._estimator = load_function(
-                config.advantage, "algorithm.advantage", advantages.BY_GROUP
-            )
+            estimator = load_function(config.advantage, "algorithm.advantage", advantages.BY_GROUP)
+            self._estimator = with_args(estimator, args or {})
         self.reads_tokens = not self.by_group or self.kl_in_reward or config.whiten
         """Advantages need per-token data, so the actor's ranks compute them, a step at once."""
         self.updates_per_step = config.minibatches * config.epochs
@@ -29,10 +37,19 @@ class Algorithm:
         self.streams = self.updates_per_step == 1 and not self.reads_tokens
         self.ignores_zero_advantage = (
             config.loss in losses.POLICY_LOSSES
-            and not (self.kl_in_loss or config.entropy_coef or self.reads_tokens)
-            and not config.router_loss_coef
+            and not (self.kl_in_loss or self.kl_in_advantage)
+            and not (config.entropy_coef or config.router_loss_coef or self.reads_tokens)
         )  # fmt: skip
         """A sample whose advantage is 0 has no gradient, and needs no backward pass."""
+
+    @property
+    def loss_inputs(self) -> list[str]:
+        """The `PerLiveToken` fields that the actor's loss cannot do without."""
+        return [
+            *["rollout_logprobs"] * (not self.supervised),
+            *["reference_logprobs"] * self.needs_reference,
+            *["old_logprobs"] * self.needs_old_logprobs,
+        ]
 
     def group_advantages(self, rewards: list[float]) -> list[float]:
         found = torch.as_tensor(self._estimator(torch.tensor(rewards, dtype=torch.float64)))

@@ -1,12 +1,20 @@
 """Losses for each live token, and how they add up. Tensors are flat over the live tokens."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from rlhf.config.schema import AlgorithmConfig
+
+OPTIONAL = {
+    "reference_logprobs": "no reference runs. In RL, set algorithm.kl_coef above 0, and "
+    "algorithm.kl_in=none if the loss has its own KL term",
+    "rollout_logprobs": "no engine has sampled them",
+    "entropy": "a reward model has none",
+}
+"""The fields that some runs lack, and why."""
 
 
 @dataclass
@@ -14,12 +22,21 @@ class Tokens:
     """What a policy loss sees of a micro-batch."""
 
     logprobs: Tensor
-    """The only field with a gradient."""
+    """With `entropy`, the only field with a gradient. A reward model's one score a reply."""
     old_logprobs: Tensor
     advantages: Tensor
     sequence: Tensor
     """Numbers the sequence of each token. A sequence is never split between micro-batches."""
     config: AlgorithmConfig
+    optional: dict[str, Tensor] = field(default_factory=dict)
+    """Those of `OPTIONAL` that the run has. They are read as attributes."""
+
+    def __getattr__(self, name: str) -> Tensor:
+        if name in OPTIONAL and name in self.optional:
+            return self.optional[name]
+        fields = "logprobs, old_logprobs, advantages, sequence, config"
+        remedy = OPTIONAL.get(name) or f"its fields are {fields}, {', '.join(OPTIONAL)}"
+        raise AttributeError(f"tokens has no {name}: {remedy}")
 
 
 PolicyLoss = Callable[[Tokens], Tensor | tuple[Tensor, Tensor]]
@@ -68,6 +85,25 @@ def cispo(tokens: Tokens) -> tuple[Tensor, Tensor]:
     ratio = _ratio(tokens).detach()
     weights = _clip(ratio, tokens.config)
     return -weights * tokens.advantages * tokens.logprobs, weights != ratio
+
+
+def sft(tokens: Tokens) -> Tensor:
+    return -tokens.logprobs
+
+
+def pair_rewards(tokens: Tokens) -> tuple[Tensor, Tensor]:
+    """For each token, the rewards of its pair's chosen and rejected reply: DPO's, or the scores."""
+    each, pair = tokens.logprobs, tokens.sequence // 2
+    if tokens.config.name == "dpo":
+        each = tokens.config.beta * (each - tokens.reference_logprobs)
+    chosen = tokens.advantages > 0
+    return sequence_sums(each * chosen, pair), sequence_sums(each * ~chosen, pair)
+
+
+def pairwise(tokens: Tokens) -> Tensor:
+    """The Bradley-Terry loss of each token's pair."""
+    chosen, rejected = pair_rewards(tokens)
+    return -torch.nn.functional.logsigmoid(chosen - rejected)
 
 
 POLICY_LOSSES: dict[str, PolicyLoss] = {"ppo": ppo, "gspo": gspo, "cispo": cispo}

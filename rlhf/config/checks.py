@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 
 from rlhf.config.keys import check_bounds
-from rlhf.config.schema import Config
+from rlhf.config.modes import SUPERVISED, has_reward, needs_engines
+from rlhf.config.schema import AlgorithmConfig, Config
 from rlhf.errors import InputError
 
 
 def check(config: Config) -> None:
     check_bounds(config)
-    for fault in (*_algorithm_faults(config), *_worker_faults(config)):
+    for fault in (*_algorithm_faults(config), *_supervised_faults(config), *_worker_faults(config)):
         raise InputError(fault)
 
 
@@ -35,8 +36,27 @@ def _algorithm_faults(config: Config) -> Iterator[str]:
             f"algorithm.overlong_buffer={algorithm.overlong_buffer} must not exceed "
             f"rollout.max_new_tokens={rollout.max_new_tokens}"
         )
-    if not (config.reward.function or config.reward.model or rollout.gives_reward):
+    if algorithm.name != "dpo" and algorithm.beta != AlgorithmConfig().beta:
+        yield "algorithm.beta is DPO's. In RL, algorithm.kl_coef is the pull towards the reference"
+    if algorithm.name == "distill":
+        if not (config.reference.path and algorithm.kl_coef):
+            yield "algorithm=distill needs a teacher at reference.path, and algorithm.kl_coef > 0"
+        if algorithm.max_refills is not None and not has_reward(config):
+            yield "algorithm.max_refills drops groups with equal rewards, and there is no reward"
+    elif needs_engines(config) and not has_reward(config):
         yield "Nothing gives a reward: set reward.function or reward.model"
+
+
+def _supervised_faults(config: Config) -> Iterator[str]:
+    name, data = config.algorithm.name, config.data
+    if name not in SUPERVISED:
+        return
+    if data.overlong == "cut_left":
+        yield f"data.overlong=cut_left: algorithm={name} takes stop, drop or cut_right"
+    if data.chat_template_args.get("continue_final_message"):
+        yield f"algorithm={name} trains on whole replies: unset continue_final_message"
+    if name == "reward_model" and data.chat_template_args:
+        yield "data.chat_template_args: a reward.model reads without them, so it is trained so too"
 
 
 def _worker_faults(config: Config) -> Iterator[str]:
@@ -56,6 +76,9 @@ def _worker_faults(config: Config) -> Iterator[str]:
     given = [name for name in ("tools", "environment", "episode", "agent") if vars(rollout)[name]]
     if len(given) > 1 and given[-1] != "environment":
         yield f"rollout.{given[0]} and rollout.{given[-1]} each define the episode: set only one"
+    for role, steps in config.run.profile.items():
+        if not isinstance(steps, list) or not all(type(s) is int and s > 0 for s in steps):
+            yield f"run.profile.{role}={steps}: list steps, as in run.profile.{role}=[2,3]"
     if config.placement.sleep and config.placement.overlap:
         yield "placement.overlap=true needs the engine awake during training: unset placement.sleep"
     if config.cluster.describe is not None and not config.run.dry:

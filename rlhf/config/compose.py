@@ -17,7 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from rlhf.config import keys
 from rlhf.config.checks import check
-from rlhf.config.modes import only_evaluates
+from rlhf.config.modes import SUPERVISED, only_evaluates
 from rlhf.config.schema import Config
 from rlhf.errors import InputError
 
@@ -48,6 +48,9 @@ def compose(arguments: list[str], say: Callable[[str], None] = lambda text: None
         if not (own_val and only_evaluates(_build(dict(settings)))):
             inherited = _quick_start(settings)
     config = _build(inherited | settings)
+    if config.algorithm.name in SUPERVISED:
+        inherited = {key: value for key, value in inherited.items() if _supervision_uses(key, "")}
+        config = _supervised(inherited | settings, say)
     check(config)
     if inherited:
         shown = [f"{key}={value}" for key, value in inherited.items() if key not in DATA_FILES]
@@ -58,6 +61,26 @@ def compose(arguments: list[str], say: Callable[[str], None] = lambda text: None
             "trained. To evaluate alone, set run.steps=0, with no run.loop or data.epochs"
         )
     return config
+
+
+def _supervised(settings: Settings, say: Callable[[str], None]) -> Config:
+    """Keys of RL are named and left out. Those that would have changed the loss are refused."""
+    name = settings["algorithm"]
+    given = _build(dict(settings))
+    config = _build({key: value for key, value in settings.items() if _supervision_uses(key, name)})
+    both = zip(keys.walk(given), keys.walk(config), strict=True)
+    unused = [key for (key, value, _), (_, kept, _) in both if value != kept]
+    if refused := [key for key in unused if key.startswith("algorithm.") or "replay" in key]:
+        raise InputError(f"algorithm={name} has no use for {', '.join(refused)}. Remove that")
+    if unused:
+        say(f"Warning: algorithm={name} does not use {', '.join(unused)}")
+    return config
+
+
+def _supervision_uses(key: str, name: str) -> bool:
+    own = {"sft": ("algorithm.aggregation",), "dpo": ("algorithm.beta", "reference.")}.get(name, ())
+    shared = "algorithm.loss", "model.", "data.", "actor.", "run.", "cluster.", "args"
+    return key == "algorithm" or (key.startswith(own + shared) and key != "run.save_rollouts")
 
 
 def _build(settings: Settings) -> Config:

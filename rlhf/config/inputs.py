@@ -17,7 +17,11 @@ class DataConfig:
         "prompt", "row lets a held-out prompt's other rows be trained on", choices=("prompt", "row")
     )
     prompt_key: str | None = key(None, "The prompt's column. Null looks for the usual names")
-    answer_key: str | None = key(None, "The answer's column. Null looks for the usual names")
+    answer_key: str | None = key(
+        None, "The column of the answer, or of SFT's reply. Null looks for the usual names"
+    )
+    chosen_key: str = key("chosen", "The column of a pair's better reply")
+    rejected_key: str = key("rejected", "The column of a pair's worse reply")
     hidden_columns: list[str] = key(
         [], "Columns such as system or context that are not for the model"
     )
@@ -34,7 +38,9 @@ class DataConfig:
     raw: bool = key(False, "Give prompts to the model as plain text, with no chat template")
     chat_template: str | None = key(None, "A .jinja file or Jinja text. Null: the model's")
     chat_template_args: dict[str, Any] = key({}, "Passed to the chat template")
-    max_prompt_tokens: int = key(1024, "The limit for a rendered prompt", at_least=1)
+    max_prompt_tokens: int = key(
+        1024, "The limit for a rendered prompt, or a supervised row", at_least=1
+    )
     overlong: str = key(
         "stop", "For prompts past the limit", choices=("stop", "drop", "cut_left", "cut_right")
     )

@@ -20,4 +20,8 @@ def needs_trainer(config: Config) -> bool:
 
 
 def needs_engines(config: Config) -> bool:
-    return config.algorithm.name not in SUPERVISED
+    return config.algorithm.name not in SUPERVISED and config.rollout.replay is None
+
+
+def has_reward(config: Config) -> bool:
+    return bool(config.reward.function or config.reward.model or config.rollout.gives_reward)

@@ -33,8 +33,10 @@ class AlgorithmConfig:
         choices=("token", "sequence"),
     )
     kl_coef: float = key(0.001, "The pull towards the reference; 0 starts none", at_least=0)
-    kl_in: str = key("loss", "Where the KL term goes", choices=("loss", "reward"))
-    kl_estimator: str = key("k3", "k1 is for kl_in=reward only", choices=("k1", "k2", "k3"))
+    kl_in: str = key(
+        "loss", "Where the KL term goes", choices=("loss", "reward", "advantage", "none")
+    )
+    kl_estimator: str = key("k3", "k1 cannot go into the loss", choices=("k1", "k2", "k3"))
     kl_target: float | None = key(None, "Adapts kl_coef towards this KL a token", above=0)
     kl_horizon: int = key(10000, "Samples over which kl_coef adapts", at_least=1)
     entropy_coef: float = key(0.0, "The entropy bonus", at_least=0)
@@ -53,6 +55,7 @@ class AlgorithmConfig:
     overlong_buffer: int = key(0, "The last tokens of the limit, which cost reward", at_least=0)
     overlong_factor: float = key(1.0, "The cost of filling the whole buffer", at_least=0)
     mask_truncated: bool = key(False, "Keep replies cut off by the limit out of the loss")
+    beta: float = key(0.1, "DPO's pull towards the reference", above=0)
 
 
 @dataclass
@@ -115,7 +118,7 @@ class CriticConfig:
 
 @dataclass
 class ReferenceConfig:
-    path: str | None = key(None, "Null: model.path")
+    path: str | None = key(None, "Null: model.path. For algorithm=distill, the teacher")
     bundles: list[int] | None = key(None, "The bundle of each rank. Null: the actor's")
     offload: bool = key(False, "Keep the parameters in host memory")
 
@@ -156,6 +159,7 @@ class RolloutConfig:
     )
     endpoint_host: str = key("127.0.0.1", "Where the endpoint of rollout.agent listens")
     tool_timeout_s: float = key(30.0, "The limit for one tool call", above=0)
+    replay: str | None = key(None, "Train on the saved rollouts of this run.dir, with no engine")
 
     @property
     def played_by(self) -> str | None:
@@ -213,6 +217,8 @@ class RunConfig:
     checkpoint_dir: str | None = key(None, "A folder or s3:// URL. Null: run.dir/checkpoints")
     max_restarts: int = key(3, "Times that dead workers are replaced", at_least=0)
     saved_samples: int = key(256, "Samples a step that are written to samples/", at_least=0)
+    save_rollouts: bool = key(False, "Store every step's whole samples, for rollout.replay")
+    profile: dict[str, Any] = key({}, "Steps to trace, by role, as in run.profile.actor=[2,3]")
     loggers: list[str] = key([], "Any of tensorboard, wandb, mlflow")
     loop: str = key("rlhf.loop:train", "file.py:name of a function that takes a Run")
     dry: bool = key(False, "Check the inputs, print the plan and a prompt, start no model")

@@ -54,6 +54,7 @@ def names_prompt(names: Iterable[str], config: DataConfig) -> bool:
     wanted = [key, key.split(".")[0]] if key else list(PROMPT_NAMES)
     if not key and "{prompt}" not in text:
         wanted += [name.split(".")[0] for name in template.names(text)]
+    wanted += [] if key else [config.chosen_key, "text"]  # Supervised rows may have no prompt.
     return not set(map(fold, wanted)).isdisjoint(map(fold, names))
 
 
@@ -91,13 +92,13 @@ def find_layout(table: Table, config: DataConfig, sees: bool = False) -> ColumnL
     usual = [field for field in slots.values() if fold(field[0]) in PROMPT_NAMES]
     extra = None
     if config.prompt_key:
-        prompt = _choose(table, "prompt", config.prompt_key, ())
+        prompt = choose(table, "prompt", config.prompt_key, ())
     elif whole_template and usual:
         prompt = min(usual, key=lambda field: fold(field[0]) == "input")  # That one may be blank.
     elif {fold(column) for column in table.columns} & set(PROMPT_NAMES) == {"instruction", "input"}:
         prompt, extra = _matches(table, "instruction")[0], visible.get("input")
     else:
-        prompt = _choose(table, "prompt", None, _PROMPT_TIERS)
+        prompt = choose(table, "prompt", None, _PROMPT_TIERS)
     if whole_template:
         prompt = prompt or next(iter(slots.values()), None)
         _check_whole_template(table, config, prompt, slots)
@@ -107,7 +108,7 @@ def find_layout(table: Table, config: DataConfig, sees: bool = False) -> ColumnL
             "for the prompt. Set data.prompt_key"
         )
     alpaca = [("output",)] if fold(prompt[0]) in ("instruction", "input") else []
-    answer = _choose(table, "answer", config.answer_key, (*_ANSWER_TIERS, *alpaca))
+    answer = choose(table, "answer", config.answer_key, (*_ANSWER_TIERS, *alpaca))
     taken = [prompt, answer, *slots.values()]
     systems = [visible[name] for name in SYSTEM_NAMES if name in visible]
     system = next((field for field in systems if field not in taken), None)
@@ -148,7 +149,7 @@ def _check_whole_template(
         )
 
 
-def _choose(
+def choose(
     table: Table, role: str, given: str | None, tiers: tuple[tuple[str, ...], ...]
 ) -> Field | None:
     for names in [(given,)] if given else tiers:

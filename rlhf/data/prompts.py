@@ -1,8 +1,9 @@
 """Loads the data, and checks every row once."""
 
+import functools
 from array import array
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -42,20 +43,33 @@ def load(
     seed: int,
     check_answer: Callable[[Any], None] | None = None,
 ) -> Data:
+    found = _Findings(check_answer)
+    read = functools.partial(_load, config=config, renderer=renderer, found=found)
+    loaded = divide(config, seed, read, found.notes)
+    return replace(loaded, unanswered=found.unanswered, has_images=found.has_images)
+
+
+def divide(
+    config: DataConfig,
+    seed: int,
+    read: Callable[[Any, str], tuple[Prompts, np.ndarray]],
+    notes: list[str],
+) -> Data:
+    """The rows to train on and those held out. `read` takes a key's value and name, as `_load`."""
     if config.holdout and config.val is not None:
         raise InputError("data.holdout takes the place of data.val. Set only one of them")
-    found, val = _Findings(check_answer), None
+    val = None
     if config.train is None and config.val is not None:
         train, hashes = Prompts([], np.empty(0, int)), np.empty(0, int)
     else:
-        train, hashes = _load(config.train, "data.train", config, renderer, found)
+        train, hashes = read(config.train, "data.train")
     if config.val is not None:
-        val, val_hashes = _load(config.val, "data.val", config, renderer, found)
-        found.notes += holdout.overlap("data.val", val, val_hashes, hashes)
+        val, val_hashes = read(config.val, "data.val")
+        notes += holdout.overlap("data.val", val, val_hashes, hashes)
     elif config.holdout:
-        train, val, notes = holdout.split(train, hashes, config, seed)
-        found.notes += notes
-    return Data(train, val, list(dict.fromkeys(found.notes)), found.unanswered, found.has_images)
+        train, val, more = holdout.split(train, hashes, config, seed)
+        notes += more
+    return Data(train, val, list(dict.fromkeys(notes)))
 
 
 def _load(

@@ -85,13 +85,13 @@ class Renderer:
             return self._cut(content)
         return ids
 
-    def text(self, content: str | Messages, with_images: bool = False) -> str:
+    def text(self, content: str | Messages, with_images: bool = False, **options: Any) -> str:
         if self.chat:
             turns = as_messages(content)
             if with_images or self._needs_parts:
                 turns = images.with_parts(turns, with_images)
             try:
-                return self.tokenizer.apply_chat_template(turns, **self._options)
+                return self.tokenizer.apply_chat_template(turns, **self._options | options)
             except Exception as error:  # A template is a program, and may raise anything.
                 raise InputError(
                     f"the chat template raised {type(error).__name__}: {error}. "

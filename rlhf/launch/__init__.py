@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from rlhf.checkpoints.store import Checkpoint
-from rlhf.config.modes import only_evaluates
+from rlhf.config.modes import needs_trainer
 from rlhf.config.schema import Config
 from rlhf.errors import Damaged, InputError, RunError, Stopped
 from rlhf.launch import ending, preflight, start, starts
@@ -145,7 +145,7 @@ def _attempt(
         context = Context(
             config, task, plan, reservation, folder, store, reporter, stop, restarts, cleanup
         )
-        return _evaluate(context) if only_evaluates(config) else _train(context, resumed)
+        return _train(context, resumed) if needs_trainer(config) else _evaluate(context)
 
 
 def _evaluate(context: Context) -> list[Path]:

@@ -55,7 +55,8 @@ def _save(components: Components, cause: BaseException, suspect: bool) -> str:
     if not progress.whole:
         return "the weights are part of the way into the next step"
     try:
-        components.syncer.call_off()
+        if components.syncer:
+            components.syncer.call_off()
         if not components.residency.clear_for(list(components.learner.updates)):
             return "a trainer rank has failed, or does not answer"
         saver.save(progress.finished, suspect)

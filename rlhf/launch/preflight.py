@@ -6,20 +6,25 @@ import sys
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 import ray
 
 from rlhf import data, rewards
 from rlhf.agents.player import Player
 from rlhf.algorithms.algorithm import Algorithm
-from rlhf.config.modes import only_evaluates
+from rlhf.algorithms.objective import try_loss
+from rlhf.config.modes import PAIRED, needs_trainer, only_evaluates
 from rlhf.config.schema import Config
+from rlhf.data import examples
+from rlhf.data.turns import Marker
 from rlhf.errors import InputError
+from rlhf.feeds import replay
 from rlhf.launch import hub
 from rlhf.models import Shape, Source
 from rlhf.planning.plan import Plan
-from rlhf.plugins import load_function, require
+from rlhf.plugins import load_function, require, with_args
 from rlhf.reporting import check_loggers
 
 KINDS = {"actor": "policy", "reference": "policy", "critic": "body", "reward": "classifier"}
@@ -49,6 +54,7 @@ class Task:
     algorithm: Algorithm
     loop: Callable[..., None]
     models: Models
+    tokenizer: Any
     data: data.Data
     steps: int
     """`run.steps`, or what `data.epochs` comes to."""
@@ -89,24 +95,45 @@ def has_other_commits(models: Models, earlier: dict[str, Any]) -> bool:
 
 
 def check(config: Config, models: Models, say: Callable[[str], None]) -> Task:
-    loop = _load_loop(config.run.loop)
+    loop = with_args(_load_loop(config.run.loop), config.args)
     check_loggers(config.run.loggers)
-    if config.model.lora_rank and not only_evaluates(config):
+    if config.model.lora_rank and needs_trainer(config):
         require("peft", "model.lora_rank", "lora")
-    tokenizer = (actor := models.sources["actor"]).tokenizer()
+    trainers = [role for role in models.sources if role != "reward" and needs_trainer(config)]
+    if unknown := sorted(config.run.profile.keys() - trainers):
+        raise InputError(f"run.profile.{unknown[0]}: this run can trace {trainers}")
+    algorithm = Algorithm(config.algorithm, config.args)
+    tokenizer = models.sources["actor"].tokenizer()
     _check_models(models.sources, tokenizer)
-    player = Player(config, tokenizer, actor.stop_tokens(tokenizer), actor)
+    if config.run.dry and algorithm.own_loss:
+        try_loss(algorithm)
+    if algorithm.supervised:
+        loaded, steps, preview = _check_examples(config, models.sources["actor"], tokenizer, say)
+    elif config.rollout.replay is not None:
+        loaded = data.Data(data.Prompts([], np.empty(0, int)), None, [])
+        steps, loaded.train.fingerprint, loaded.has_images = replay.check(config, tokenizer)
+        say(f"Replaying {config.rollout.replay}: no data is read, and nothing generated or scored")
+        preview = f"{steps} steps would be replayed"
+    else:
+        loaded, steps, preview = _check_prompts(config, models.sources["actor"], tokenizer, say)
+    models = _with_images(config, models, loaded.has_images)
+    template = data.Renderer(tokenizer, config.data).template
+    identity = _identity(config, models, loaded) | {"data.chat_template": template}
+    digests, files = _digests(config, loaded), _files(config, models)
+    return Task(
+        algorithm, loop, models, tokenizer, loaded, steps, preview, identity, digests, files
+    )
+
+
+def _check_prompts(
+    config: Config, source: Source, tokenizer: Any, say: Callable[[str], None]
+) -> tuple[data.Data, int, str]:
+    """Gives the data, the steps to take, and a preview."""
+    player = Player(config, tokenizer, source.stop_tokens(tokenizer), source)
     player.check(say)
     renderer = player.renderer
     loaded = data.load(config.data, renderer, config.run.seed, rewards.answer_check(config.reward))
-    for note in loaded.notes:
-        say(note)
-    models = _with_images(config, models, loaded.has_images)
-    steps = config.run.steps
-    if config.data.epochs is not None:
-        steps = math.ceil(config.data.epochs * len(loaded.train) / config.data.prompts_per_step)
-    if not steps and loaded.val is None and not config.run.dry:
-        raise InputError("run.steps=0 only evaluates, which needs data.val")
+    steps = _steps(config, loaded, say)
     first = (loaded.val if loaded.val and only_evaluates(config) else loaded.train)[0]
     renderer.fill_in(first)
     text = tokenizer.decode(
@@ -117,10 +144,30 @@ def check(config: Config, models: Models, say: Callable[[str], None]) -> Task:
             facts = tokenizer.eos_token or "", steps, config.rollout.gives_reward, config.args
             rewards.check(config.reward, prompt, renderer.text(prompt.content), *facts)
     preview = f"The first prompt ({first.origin}), with the answer {first.answer!r}:\n{text}"
-    identity = _identity(config, models, loaded) | {"data.chat_template": renderer.template}
-    algorithm, files = Algorithm(config.algorithm), _files(config, models)
-    digests = _digests(config, loaded)
-    return Task(algorithm, loop, models, loaded, steps, preview, identity, digests, files)
+    return loaded, steps, preview
+
+
+def _check_examples(
+    config: Config, source: Source, tokenizer: Any, say: Callable[[str], None]
+) -> tuple[data.Data, int, str]:
+    renderer, name = data.Renderer(tokenizer, config.data, None, source), config.algorithm.name
+    marker = Marker(renderer, source.stop_tokens(tokenizer), tokenizer.pad_token_id)
+    loaded = examples.load(name, marker, config.run.seed)
+    first = cast(examples.Example, (loaded.train or cast(data.Prompts, loaded.val))[0])
+    preview = f"The first row ({first.origin}), with what is trained on in [[ ]]:"
+    return loaded, _steps(config, loaded, say), f"{preview}\n{first.shown(tokenizer)}"
+
+
+def _steps(config: Config, loaded: data.Data, say: Callable[[str], None]) -> int:
+    """Tell what was found in the data. Gives `run.steps`, or what `data.epochs` comes to."""
+    for note in loaded.notes:
+        say(note)
+    steps = config.run.steps
+    if config.data.epochs is not None:
+        steps = math.ceil(config.data.epochs * len(loaded.train) / config.data.prompts_per_step)
+    if not steps and loaded.val is None and not config.run.dry:
+        raise InputError("run.steps=0 only evaluates, which needs data.val")
+    return steps
 
 
 def _with_images(config: Config, models: Models, images: bool) -> Models:
@@ -160,12 +207,12 @@ def _sources(config: Config) -> dict[str, Source]:
     """With LoRA, the actor without its adapters is the reference."""
     model, algorithm = config.model, Algorithm(config.algorithm)
     paths: dict[str, str | None] = {"actor": None}
-    trains = not only_evaluates(config)
+    trains = needs_trainer(config)
     if trains and algorithm.needs_critic:
         paths["critic"] = config.critic.path
     if trains and algorithm.needs_reference and (config.reference.path or not model.lora_rank):
         paths["reference"] = config.reference.path
-    if config.reward.model:
+    if config.reward.model and config.rollout.replay is None:
         paths["reward"] = config.reward.model
     keys = {"critic": "critic.path", "reference": "reference.path", "reward": "reward.model"}
     longest = config.data.max_prompt_tokens + config.rollout.max_new_tokens
@@ -214,7 +261,9 @@ def _identity(config: Config, models: Models, loaded: data.Data) -> dict[str, An
         identity[f"{key}.path"] = _fingerprint(models, role) if role in models.sources else None
     identity |= {_commit_key(s.name): s.commit for s in models.snapshots.values()}
     shaping = "prompt_key answer_key system_prompt prompt_template raw chat_template_args shuffle"
-    shaping += " hidden_columns tsv_quoting"
+    shaping += " hidden_columns tsv_quoting" + " chosen_key rejected_key" * (
+        config.algorithm.name in PAIRED
+    )
     identity |= {f"data.{name}": getattr(config.data, name) for name in shaping.split()}
     return identity | {
         "model.lora_rank": config.model.lora_rank,

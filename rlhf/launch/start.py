@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 
 from rlhf.checkpoints.progress import Progress
 from rlhf.checkpoints.saver import Saver
+from rlhf.feeds import Feed, replay
+from rlhf.feeds.examples import Examples
 from rlhf.launch.context import Context
 from rlhf.launch.spares import Replacer
 from rlhf.rewards.model import RewardModel
@@ -49,19 +51,27 @@ def for_training(context: Context, saved_step: int) -> Components:
     residency = Residency(cluster, plan, replicas)
     with cluster.calls.starting(config.cluster.timeout_s):
         learner, judges = _load(context, residency, replicas, progress)
-    links = Links(config, plan, learner.actor.group, replicas)
-    syncer = Syncer(links, residency, learner)
-    reporter.activity("proving the weight sync")
-    syncer.prove()
-    producer = Producer(
-        config,
-        task.data.train,
-        Pool(replicas, residency, syncer, Replacer(context, replicas, judges)),
-        learner,
-        learner.actor.round_tokens if task.algorithm.streams else None,
-        plan.overlap,
-        reporter.activity,
-    )
+    producer: Producer | Feed
+    syncer = None
+    if task.algorithm.supervised:
+        producer = Examples(config, task.data.train, task.tokenizer)
+    elif config.rollout.replay is not None:
+        producer = replay.Replay(config)
+    else:
+        links = Links(config, plan, learner.actor.group, replicas)
+        syncer = Syncer(links, residency, learner)
+        reporter.activity("proving the weight sync")
+        syncer.prove()
+        recorder = functools.partial(replay.Recorder, task.tokenizer)
+        producer = (recorder if config.run.save_rollouts else Producer)(
+            config,
+            task.data.train,
+            Pool(replicas, residency, syncer, Replacer(context, replicas, judges)),
+            learner,
+            learner.actor.round_tokens if task.algorithm.streams else None,
+            plan.overlap,
+            reporter.activity,
+        )
     trained, settings = [own.group for own in learner.trained.values()], config.run
     saver = Saver(context.store, trained, settings.keep_checkpoints, settings.stall_s, saved_step)
     context.cleanup.callback(saver.close)
@@ -125,7 +135,7 @@ def _load(
             group.role
         ].why_padded:
             context.reporter.say(f"The {group.role} pads its samples, which is slower: {reason}")
-        return BatchDispatcher(group, ranks, plan)
+        return BatchDispatcher(group, ranks, plan, context.task.algorithm.paired)
 
     learner = Learner(
         context.config,

@@ -17,6 +17,13 @@ SHOWN = {
     "val/reward": "val",
     "actor/kl": "kl",
     "rollout/length_mean": "length",
+    "val/kl": "val kl",
+}
+SHOWN_WITHOUT_ROLLOUTS = {
+    "actor/loss": "loss",
+    "actor/accuracy": "accuracy",
+    "val/loss": "val loss",
+    "val/accuracy": "val accuracy",
 }
 PACE_STEPS = 20
 
@@ -64,7 +71,8 @@ class Display:
 
     def step(self, step: int, row: Metrics) -> None:
         parts = [f"step {step:>{len(str(self._steps))}}/{self._steps}"]
-        parts += [f"{label} {number(row[name])}" for name, label in SHOWN.items() if name in row]
+        shown = SHOWN if SHOWN.keys() & row else SHOWN_WITHOUT_ROLLOUTS
+        parts += [f"{label} {number(row[name])}" for name, label in shown.items() if name in row]
         if (seconds := row.get("time/step")) is not None:
             parts.append(f"{seconds:.1f}s")
         left = self._time_left(step, seconds)

@@ -18,6 +18,9 @@ from rlhf.reporting.timeline import Timeline
 HEADLINES = {
     "reward/mean": "Reward",
     "val/reward": "Validation reward",
+    "val/loss": "Validation loss",
+    "val/accuracy": "Validation accuracy",
+    "val/kl": "Validation KL",
     "actor/kl": "KL to the reference",
     "rollout/length_mean": "Reply length",
     "time/step": "Seconds a step",
@@ -25,7 +28,7 @@ HEADLINES = {
 }
 SECTIONS = {
     "reward": "Reward",
-    "val": "Reward",
+    "val": "Validation",
     "actor": "Actor",
     "critic": "Critic",
     "rollout": "Rollout",

@@ -133,7 +133,7 @@ class Reporter:
     def has_evaluation(self, step: int) -> bool:
         """Whether `step` is the last one recorded, and has been evaluated."""
         return self._last.get("step") == step and bool(
-            {"val/reward", "val/skipped", "val/failed"} & set(self._last)
+            {"val/reward", "val/skipped", "val/failed", "val/loss", "val/kl"} & set(self._last)
         )
 
     def close(self) -> None:

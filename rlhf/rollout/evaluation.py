@@ -17,11 +17,17 @@ IN_FLIGHT = 1024
 
 
 def evaluate(
-    config: Config, prompts: Prompts, pool: Pool, version: int, activity: Callable[[str], None]
+    config: Config,
+    prompts: Prompts,
+    pool: Pool,
+    version: int,
+    activity: Callable[[str], None],
+    kept: Batch | None = None,
 ) -> tuple[dict[str, float], list[dict[str, Any]]]:
     """The `val/` metrics, and the replies as rows of `samples/`.
 
     Each row counts once in `val/reward`. It passes if any of its samples has a reward of 1 or more.
+    The samples are added to `kept`, if that is given.
     """
     size = config.eval.samples_per_prompt
     values: dict[str, list[float]] = defaultdict(list)
@@ -33,6 +39,8 @@ def evaluate(
         failed += job.failed
         if config.run.saved_samples:
             rows += summary.rows(group, {request.group: request.prompt}, trained=False)
+        if kept is not None:
+            kept += group
         groups.append([replace(sample, parts=()) for sample in group])  # This frees the payloads.
         rewards = [sample.reward for sample in group]
         source = request.prompt.columns.get("data_source")

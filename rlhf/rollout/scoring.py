@@ -6,6 +6,7 @@ from typing import Any, SupportsFloat
 
 import ray
 
+from rlhf.config.modes import has_reward
 from rlhf.config.schema import Config
 from rlhf.errors import PeerDied
 from rlhf.rewards import Attempt, RewardPool, Score, results
@@ -28,6 +29,8 @@ class Scorer:
         self, prompt: Prompt, attempts: list[Attempt], played: list[list[Trajectory]], version: int
     ) -> list[Score | None]:
         """None for a sample that is skipped. `version` is the weights': the steps finished."""
+        if not has_reward(self._config):  # A teacher is all that distillation needs.
+            return [Score(0.0) for _ in attempts]
         others = []
         if self._config.reward.model:
             others.append(self._by_model(prompt, attempts))

@@ -16,12 +16,15 @@ W_co = TypeVar("W_co", bound=Worker, covariant=True)
 
 
 class BatchDispatcher(Generic[W_co]):
-    def __init__(self, group: WorkerGroup[W_co], ranks: list[Coordinates], plan: Plan) -> None:
-        """`ranks` is what they reported."""
+    def __init__(
+        self, group: WorkerGroup[W_co], ranks: list[Coordinates], plan: Plan, paired: bool = False
+    ) -> None:
+        """`ranks` is what they reported. If `paired`, every two sequences share a micro-batch."""
         self.group, self._ranks, self._overlap = group, ranks, plan.overlap
         self._annotating: list[Call[float]] = []
         self._reporters = {own.data_rank: rank for rank, own in enumerate(ranks) if own.reports}
-        self._layout = len(self._reporters), plan.memory.micro_batch_tokens, not ranks[0].why_padded
+        budget, packed = plan.memory.micro_batch_tokens, not ranks[0].why_padded
+        self._layout = len(self._reporters), budget, packed, paired
         self._waiting: dict[bool, packing.Sequences] = {True: [], False: []}
 
     @property
@@ -81,6 +84,13 @@ class BatchDispatcher(Generic[W_co]):
                 shares = packing.all_rounds(sequences, *self._layout)
                 self.group.scatter(Trained.learn, self._by_rank(shares), kl_coef, backward)
                 sequences.clear()
+
+    def measure(
+        self: "BatchDispatcher[Trained]", batch: Batch, kl_coef: float
+    ) -> list[dict[str, float]]:
+        """Each rank's sums, from passes with no gradient."""
+        shares = self._by_rank(packing.all_rounds(sequences_of(batch), *self._layout))
+        return self.group.wait(self.group.scatter(Trained.measure, shares, kl_coef))
 
     def _by_rank(self, shares: packing.Shares) -> list[packing.Share]:
         """Tuples, since Ray pickles one in one go, but walks a list and wraps each item."""

@@ -4,10 +4,12 @@ import math
 import random
 import statistics
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 from rlhf.algorithms import kl, losses
 from rlhf.algorithms.algorithm import Algorithm
+from rlhf.algorithms.objective import LIKE_LOSS
 from rlhf.algorithms.schedule import lr_factor
 from rlhf.checkpoints.progress import Progress
 from rlhf.config.schema import Config
@@ -76,6 +78,8 @@ class Learner:
             self.actor.annotate(batch, "old_logprobs")
 
     def advantages(self, batch: Batch) -> None:
+        if self.algorithm.supervised:  # The data has said which reply is the better.
+            return
         if not self.algorithm.reads_tokens:
             for group in by_group(batch):
                 found = self.algorithm.group_advantages([sample.reward for sample in group])
@@ -85,12 +89,26 @@ class Learner:
             self.actor.advantages(batch, self.kl_coef, self.algorithm.by_group)
 
     def learn(self, batch: Batch) -> None:
+        if self.algorithm.paired:
+            pairs = [(sample.group, index) for sample in batch[::2] for index in (0, 1)]
+            if [sample.id for sample in batch] != pairs:
+                raise RunError("run.learn needs whole pairs, each with its chosen reply first")
         self.tokens += sum(sample.prompt_length + sample.length for sample in batch)
         masked = self.config.algorithm.mask_truncated
         batch = [s for s in batch if s.live and not (masked and s.finish_reason == "length")]
         self._given += batch
         if self.algorithm.updates_per_step == 1:
             self._feed(batch)
+
+    def measure(self, batches: Iterable[Batch]) -> dict[str, float]:
+        """The actor's metrics on held-out samples, with no update."""
+        sums, live = list[dict[str, float]](), list[int]()
+        for batch in batches:
+            if batch := [sample for sample in batch if sample.live]:
+                self.annotate(batch)
+                sums += self.actor.measure(batch, self.kl_coef)
+                live += [sample.live for sample in batch]
+        return self._means(sums, live) if live else {}
 
     def update(self) -> dict[str, float]:
         """Finish the step's updates. Metrics are means over them."""
@@ -139,10 +157,8 @@ class Learner:
         return [sorted(part, key=lambda s: s.id) for part in parts if part]
 
     def _step(self, minibatch: Batch, number: int) -> dict[str, float]:
-        config, live = self.config, [sample.live for sample in minibatch]
-        denominator = losses.denominator(
-            live, config.algorithm.aggregation, config.rollout.max_new_tokens
-        )
+        live = [sample.live for sample in minibatch]
+        denominator = self._denominator(live)
         rates = {role: self._lr(role, number) for role in self._learning()}
         for role in rates:
             self.trained[role].flush(self.kl_coef)
@@ -157,13 +173,21 @@ class Learner:
             ranks = self.trained[role].group.wait(calls[role])
             self._peaks[role] = max(sums.pop("peak_gib") for sums in ranks)
             metrics |= {name: value for name, value in ranks[0].items() if "/" in name}
-            for name in (name for name in ranks[0] if "/" not in name):
-                divisor = denominator if name == "loss" else sum(live)
-                metrics[f"{role}/{name}"] = sum(sums[name] for sums in ranks) / divisor
+            means = self._means(ranks, live)
+            metrics |= {f"{role}/{name}": mean for name, mean in means.items() if "/" not in name}
             metrics |= {f"{role}/grad_norm": ranks[0]["grad_norm"], f"{role}/lr": lr}
             self._count(role, math.isfinite(ranks[0]["grad_norm"]))
         self._refuse_divergence()
         return metrics
+
+    def _denominator(self, live: list[int]) -> int:
+        aggregation, limit = self.config.algorithm.aggregation, self.config.rollout.max_new_tokens
+        return losses.denominator(live, aggregation, limit)
+
+    def _means(self, sums: list[dict[str, float]], live: list[int]) -> dict[str, float]:
+        divisors = dict.fromkeys(LIKE_LOSS, self._denominator(live))
+        totals = {name: sum(own[name] for own in sums) for name in sums[0]}
+        return {name: total / divisors.get(name, sum(live)) for name, total in totals.items()}
 
     def _lr(self, role: str, number: int) -> float:
         """The actor's schedule starts when the critic's warm-up ends."""

@@ -16,8 +16,8 @@ Shares = list[list[Sequences]]
 """For each rank, its micro-batches. All ranks have equally many; an empty one is a filler."""
 
 
-def cut(sequences: Sequences, budget: int, packed: bool) -> list[Sequences]:
-    """Fill micro-batches up to `budget` tokens. A longer sequence gets one to itself.
+def cut(sequences: Sequences, budget: int, packed: bool, paired: bool = False) -> list[Sequences]:
+    """Fill micro-batches up to `budget` tokens. A longer sequence, or pair, gets one to itself.
 
     If they are not `packed`, every sequence costs as much as the longest.
     """
@@ -33,7 +33,15 @@ def cut(sequences: Sequences, budget: int, packed: bool) -> list[Sequences]:
         else:
             longest = max(longest, whole)
             tokens = longest * (len(current) + 1)
-        if not current or tokens > budget:
+        if paired and len(current) % 2:
+            if tokens > budget and len(current) > 1:  # Its partner moves on with it.
+                micro_batches.append(current := [current.pop()])
+                first = current[0].size.prompt_length + current[0].size.length
+                longest = max(first, whole)
+                tokens = (
+                    first + (length if prompt == last_prompt else whole) if packed else 2 * longest
+                )
+        elif not current or tokens > budget:
             micro_batches.append(current := [])
             tokens = longest = whole
         current.append(sequence)
@@ -42,24 +50,26 @@ def cut(sequences: Sequences, budget: int, packed: bool) -> list[Sequences]:
 
 
 def full_rounds(
-    sequences: Sequences, ranks: int, budget: int, packed: bool
+    sequences: Sequences, ranks: int, budget: int, packed: bool, paired: bool = False
 ) -> tuple[Shares, Sequences]:
     """The rounds in which every rank has a full micro-batch, and the sequences left over."""
-    micro_batches = cut(sequences, budget, packed)
+    micro_batches = cut(sequences, budget, packed, paired)
     ready = max(len(micro_batches) - 1, 0) // ranks * ranks
     rest = [sequence for micro_batch in micro_batches[ready:] for sequence in micro_batch]
     return _deal(micro_batches[:ready], ranks), rest
 
 
-def all_rounds(sequences: Sequences, ranks: int, budget: int, packed: bool) -> Shares:
+def all_rounds(
+    sequences: Sequences, ranks: int, budget: int, packed: bool, paired: bool = False
+) -> Shares:
     """Every sequence, in the fewest rounds, and in micro-batches about as even as order allows."""
-    micro_batches = cut(sequences, budget, packed)
+    micro_batches = cut(sequences, budget, packed, paired)
     places = -(-len(micro_batches) // ranks) * ranks
     replies = sum(sequence.size.length for sequence in sequences)
     low, high = replies // max(places, 1) - 1, budget  # No smaller budget can hold them.
     while high - low > max(high // EVENNESS, 1):
         middle = (low + high) // 2
-        if len(smaller := cut(sequences, middle, packed)) <= places:
+        if len(smaller := cut(sequences, middle, packed, paired)) <= places:
             micro_batches, high = smaller, middle
         else:
             low = middle

@@ -41,7 +41,7 @@ class Trained(Worker, Saveable):
 
     def __init__(self, info: WorkerInfo, config: Config, plan: Plan, source: Source) -> None:
         super().__init__(info, config, plan, source)
-        self.algorithm = Algorithm(config.algorithm)
+        self.algorithm = Algorithm(config.algorithm, config.args)
         self.updates = 0
         """Optimizer steps that were applied to its weights."""
         self._sums: dict[str, Tensor | int] = defaultdict(int)
@@ -68,6 +68,13 @@ class Trained(Worker, Saveable):
         for sums in found:
             for name, value in sums.items():
                 self._sums[name] += value.double()
+
+    def measure(self, share: Share, kl_coef: float) -> dict[str, float]:
+        """This rank's sums for held-out sequences. The update under way does not see them."""
+        batches, reports = self.micro_batches(share), self.backend.coordinates.reports
+        loss = functools.partial(self._loss, kl_coef=kl_coef)
+        found = list(map(loss, self.backend.forward(batches), batches))
+        return {name: sum(float(sums[name]) for sums in found) * reports for name in found[0]}
 
     def _loss(self, outputs: Outputs, batch: MicroBatch, kl_coef: float) -> Sums:
         sequences = batch.sequences
@@ -134,14 +141,11 @@ class Actor(Trained, Sender):
         return ModelSpec(self.source, "policy", True, self.config.model.lora_rank)
 
     def needed_fields(self) -> list[str]:
-        return [
-            "rollout_logprobs",
-            *["reference_logprobs"] * self.algorithm.needs_reference,
-            *["old_logprobs"] * self.algorithm.needs_old_logprobs,
-        ]
+        return self.algorithm.loss_inputs
 
     def objective(self, outputs: Outputs, data: dict[str, Tensor], kl_coef: float) -> Sums:
-        return actor_objective(self.algorithm, outputs[0], outputs[1], data, kl_coef)
+        entropy = outputs[1] if len(outputs) > 1 else None
+        return actor_objective(self.algorithm, outputs[0], entropy, data, kl_coef)
 
     @stores_part
     def advantages(self, samples: tuple[Sample, ...], kl_coef: float) -> tuple[list[float], Part]:

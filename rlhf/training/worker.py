@@ -97,6 +97,17 @@ class Worker(Swappable):
         dist.all_reduce(total)
         return total.cpu()
 
+    def profile(self, folder: str | None) -> None:
+        """Begin a trace that will go into `folder`; with None, end it."""
+        if folder is None:
+            return self._profiler.stop()
+        os.makedirs(folder, exist_ok=True)
+        path = f"{folder}/{self.info.role}-{self.info.rank}.json.gz"
+        self._profiler: torch.profiler.profile = torch.profiler.profile(
+            record_shapes=True, on_trace_ready=lambda done: done.export_chrome_trace(path)
+        )
+        self._profiler.start()
+
     def peak_gib(self) -> float:
         return torch.cuda.max_memory_reserved() / GIB if self.device.type == "cuda" else 0.0
 

@@ -65,3 +65,12 @@ def test_a_prompt_is_counted_for_each_episode_that_has_its_own():
     assert len(packing.cut(samples, 150, True)) == 1
     samples = [s._replace(size=s.size._replace(prompt_hash=s.id[1])) for s in samples]
     assert len(packing.cut(samples, 150, True)) == 4
+
+
+@given(groups, st.integers(1, 5), st.integers(1, 300), st.booleans())
+def test_a_pair_is_never_split(groups, ranks, budget, shared):
+    samples = samples_of([(prompt, [lengths[0], lengths[-1]]) for prompt, lengths in groups])
+    batches = [b for s in packing.all_rounds(samples, ranks, budget, shared, True) for b in s]
+    assert [sample for batch in batches for sample in batch] == samples
+    assert all(len(batch) % 2 == 0 for batch in batches)
+    assert all(len(batch) == 2 or tokens(batch, shared) <= budget for batch in batches)

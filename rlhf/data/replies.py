@@ -1,0 +1,132 @@
+"""Finds a row's own replies: one to imitate, or a chosen and a rejected one."""
+
+import contextlib
+import functools
+import os
+from dataclasses import replace
+from typing import Any, NamedTuple, cast
+
+from rlhf.config.inputs import DataConfig
+from rlhf.data import messages, template
+from rlhf.data.columns import PROMPT_NAMES, Field, choose, find_layout, fold, is_blank, pick
+from rlhf.data.content import Builder
+from rlhf.data.render import as_messages
+from rlhf.data.table import Row, Table
+from rlhf.errors import InputError
+from rlhf.samples import Messages
+
+_CONVERSATIONS = ("messages", "conversations", "conversation")
+_REPLY_TIERS = ("completion",), ("response", "output"), ("answer", "solution", "target")
+
+
+class Replies(NamedTuple):
+    turns: list[Messages]
+    """For each reply, the messages that follow the prompt."""
+    whole: bool = False
+    """Whether the prompt's own assistant turns are replies too."""
+    plain: bool = False
+    """Whether the row is running text, to which no template applies."""
+
+
+class ReplyBuilder(Builder):
+    """Builds prompts as for RL. What it gives as the answer is the row's `Replies`."""
+
+    def __init__(self, table: Table, config: DataConfig, chat: bool, paired: bool) -> None:
+        names = set(map(fold, table.columns))
+        find = functools.partial(choose, table)
+        prompt = config.prompt_key
+        if paired:
+            found = [
+                find("chosen", config.chosen_key, ()),
+                find("rejected", config.rejected_key, ()),
+            ]
+        else:
+            found = [find("answer", config.answer_key, _REPLY_TIERS[:1])]
+            if not found[0] and not prompt:  # A `prompt` beside them repeats their first message.
+                prompt = next((name for name in _CONVERSATIONS if name in names), None)
+            if not found[0] and not (prompt and _ends_in_reply(table, prompt)):
+                found = [find("answer", None, _REPLY_TIERS)]
+        self.fields: list[Field] = [field for field in found if field]
+        """The columns of the replies. None if the prompt's column has them."""
+        reply = ".".join(self.fields[0]) if self.fields else None
+        self._alone = not (
+            prompt or names & set(PROMPT_NAMES) or template.names(config.prompt_template)
+        )
+        if self._alone:
+            prompt = reply or ("text" if "text" in names else None)
+        self.layout = find_layout(
+            table, replace(config, prompt_key=prompt, answer_key=reply or prompt)
+        )
+        super().__init__(self.layout, config, chat, table.padded)
+
+    def build(self, row: Row) -> tuple[str | Messages, Replies]:
+        asked, *cells = (_read(pick(row, f), self._padded) for f in (self.layout.prompt, *self.fields))
+        if self._alone and all(isinstance(cell, str) for cell in (asked, *cells)):
+            return self._from_running_text(cells or [asked])
+        replies = [_as_reply(cell) for cell in cells] or [asked if isinstance(asked, list) else []]
+        if cells and all(reply[0]["role"] == "assistant" for reply in replies if reply):
+            return super().build(row)[0], Replies(replies)
+        opening = _shared_opening(replies)
+        if not opening:
+            if len(replies) > 1 and all(any(map(is_reply, reply)) for reply in replies):
+                raise InputError("chosen and rejected must begin with the same prompt")
+            return asked, Replies([[]])
+        shown = "".join(turn["content"] for turn in opening)
+        if (
+            cells
+            and not self._alone
+            and any(t["content"].strip() not in shown for t in as_messages(asked))
+        ):
+            raise InputError("the reply is a whole conversation, but the row's prompt is not in it")
+        first, *inner = self.layout.prompt
+        cell = functools.reduce(lambda value, key: {key: value}, reversed(inner), opening)  # type: ignore
+        content = super().build(row | {first: cell})[0]
+        return content, Replies([reply[len(opening) :] for reply in replies], len(replies) == 1)
+
+    def _from_running_text(self, texts: list[Any]) -> tuple[str, Replies]:
+        if not self._bare:
+            raise InputError("running text has no place for a system prompt or a prompt template")
+        starts = [text.rstrip()[:-1] for text in texts] if len(texts) > 1 else []
+        shared = os.path.commonprefix(starts).rstrip()  # noqa: RUF071
+        if self.fields and not shared and not self._config.raw:
+            raise InputError("found no prompt. Set data.prompt_key or, if there is none, data.raw=true")
+        return shared, Replies([_as_reply(text[len(shared) :]) for text in texts], plain=True)
+
+
+def _read(cell: Any, padded: bool) -> str | Messages:
+    cell = messages.parse(cell) if isinstance(cell, str) else cell
+    if isinstance(cell, dict | list):
+        return messages.read(cell if isinstance(cell, list) else [cell], padded)
+    return template.as_text(cell)
+
+
+def is_reply(turn: dict[str, Any]) -> bool:
+    """An assistant turn to learn from. OpenAI's format marks others with a `weight` of 0."""
+    said = not is_blank(turn["content"]) or "tool_calls" in turn
+    return turn["role"] == "assistant" and said and turn.get("weight") != 0
+
+
+def _as_reply(cell: str | Messages) -> Messages:
+    return [{"role": "assistant", "content": cell}] if isinstance(cell, str) else cell
+
+
+def _ends_in_reply(table: Table, column: str) -> bool:
+    """Whether any of its conversations does."""
+    field = cast(Field, choose(table, "prompt", column, ()))
+    for row in table.scan({field[0]}):
+        with contextlib.suppress(InputError):  # It will come again, with its row.
+            cell = _read(pick(row, field), table.padded)
+            if isinstance(cell, list) and any(map(is_reply, cell[-1:])):
+                return True
+    return False
+
+
+def _shared_opening(conversations: list[Messages]) -> Messages:
+    """The longest start that they have in common, and that an assistant turn answers in each."""
+    first = conversations[0]
+    for end in reversed(range(1, min(map(len, conversations)))):
+        answered = all(each[end]["role"] == "assistant" for each in conversations)
+        same = all(each[:end] == first[:end] for each in conversations)
+        if answered and same and first[end - 1]["role"] != "assistant":
+            return first[:end]
+    return []

@@ -1,0 +1,123 @@
+"""Stores each step's samples as the engines gave them, and reads them back.
+
+A step is one `.npz` file: the payloads' arrays, and all else as JSON. Reading it runs no code.
+"""
+
+import hashlib
+import itertools
+import json
+import zipfile
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rlhf.config.schema import Config
+from rlhf.errors import InputError
+from rlhf.feeds import Feed, stored
+from rlhf.payloads import fetch
+from rlhf.rollout.producer import Producer, StepSamples
+from rlhf.samples import Batch, Prompt, Sample, Size, sequences_of
+
+SHAPING = (
+    *("data.prompts_per_step", "rollout.samples_per_prompt"),
+    *("rollout.max_new_tokens", "rollout.temperature"),
+)
+"""The keys that made the samples what they are, and that training reads too."""
+
+
+def _path(run: str | None, step: int) -> Path:
+    return Path(str(run)).expanduser() / "rollouts" / f"step-{step}.npz"
+
+
+def _facts(config: Config, tokenizer: Any) -> dict[str, Any]:
+    """What a replay must have in common with the run that stored the samples."""
+    vocabulary = hashlib.sha256(json.dumps(tokenizer.get_vocab(), sort_keys=True).encode())
+    keys = {key: attrgetter(key)(config) for key in SHAPING}
+    return keys | {"the vocabulary of model.path": vocabulary.hexdigest()[:8]}
+
+
+class Recorder(Producer):
+    """The producer of a run with `run.save_rollouts`."""
+
+    def __init__(self, tokenizer: Any, config: Config, *rest: Any) -> None:
+        super().__init__(config, *rest)
+        self._facts = _facts(config, tokenizer)
+
+    def batches(self, step: int) -> Iterator[Batch]:
+        samples = Batch()
+        for batch in super().batches(step):
+            samples += [replace(sample) for sample in batch]  # Before the loop changes them.
+            yield batch
+        samples.sort(key=lambda sample: sample.id)
+        arrays, rest = dict[str, Any](), []
+        for number, payload in enumerate(fetch(sequences_of(samples))):
+            arrays |= {f"{number}.{k}": v for k, v in payload.items() if isinstance(v, np.ndarray)}
+            rest.append({k: v for k, v in payload.items() if f"{number}.{k}" not in arrays})
+        prompts = [
+            (group, own.origin, own.answer, own.columns.get("data_source"))
+            for group, own in sorted(self.generated.prompts.items())
+        ]
+        headers = [asdict(replace(sample, parts=())) for sample in samples]
+        index = {"facts": self._facts, "samples": headers, "payloads": rest, "prompts": prompts}
+        path = _path(self.config.run.dir, step)
+        path.parent.mkdir(exist_ok=True)
+        partial = path.with_name(f".{path.name}")
+        np.savez(partial, index=json.dumps(index, default=str).encode(), **arrays)
+        partial.replace(path)
+        for later in range(_last_step(self.config.run.dir), step, -1):  # From before a resume.
+            _path(self.config.run.dir, later).unlink()
+
+
+class Replay(Feed):
+    def read(self, step: int) -> StepSamples:
+        index, arrays = _load(self.config.rollout.replay, step, whole=True)
+        for key, array in arrays.items():
+            number, name = key.split(".")
+            index["payloads"][int(number)][name] = array
+        samples = [
+            Sample(**header | {"sizes": tuple(Size(*size) for size in header["sizes"])})
+            for header in index["samples"]
+        ]
+        prompts = {
+            group: Prompt(origin, "", answer, {"data_source": source})
+            for group, origin, answer, source in index["prompts"]
+        }
+        return StepSamples(stored(samples, index["payloads"]), prompts=prompts)
+
+
+def check(config: Config, tokenizer: Any) -> tuple[int, str]:
+    """Gives the steps to take, and a fingerprint of the samples."""
+    run, steps = config.rollout.replay, config.run.steps
+    if not (held := _last_step(run)):
+        raise InputError(
+            f"rollout.replay={run} has no rollouts/step-1.npz. Name the run.dir of a run that had "
+            "run.save_rollouts=true"
+        )
+    steps = held if config.data.epochs else steps
+    if not 0 < steps <= held:
+        raise InputError(f"rollout.replay={run} holds steps 1 to {held}. Set run.steps={held}")
+    now, first = _facts(config, tokenizer), _load(run, 1)[0]
+    for index in (first, _load(run, steps)[0]):
+        if other := [f"{key}={was}" for key, was in index["facts"].items() if now[key] != was]:
+            raise InputError(
+                f"rollout.replay={run} was sampled with {', '.join(other)}. Set the same, as "
+                f"recipe={run}/config.yaml does"
+            )
+    return steps, "rollouts " + hashlib.sha256(json.dumps(first).encode()).hexdigest()[:16]
+
+
+def _last_step(run: str | None) -> int:
+    return next(step for step in itertools.count() if not _path(run, step + 1).exists())
+
+
+def _load(run: str | None, step: int, whole: bool = False) -> tuple[Any, dict[str, np.ndarray]]:
+    try:
+        with np.load(_path(run, step)) as file:
+            names = set(file) - {"index"} if whole else ()
+            return json.loads(file["index"].item()), {name: file[name] for name in names}
+    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+        raise InputError(f"rollout.replay: cannot read {_path(run, step)}: {error}") from error
