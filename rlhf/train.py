@@ -1,11 +1,17 @@
 """`python -m rlhf.train [key=value ...]`"""
 
+import functools
 import sys
 import traceback
+from collections.abc import Callable
+from dataclasses import asdict
 
-from rlhf.config import compose, manual
+import yaml
+
+from rlhf.config import command, compose, manual
+from rlhf.config.schema import Config
 from rlhf.errors import InputError, RunError, Stopped, lack_of_space
-from rlhf.runtime import connect
+from rlhf.runtime import connect, environment
 
 
 def main(arguments: list[str]) -> int:
@@ -13,12 +19,30 @@ def main(arguments: list[str]) -> int:
     if {"--help", "-h"}.intersection(arguments):
         print(manual.help_text())
         return 0
-    try:
-        config = compose.compose(arguments, print)
-        connect.prepare(config.cluster.address)
-        from rlhf.launch import launch  # Ray reads its settings when it is imported.
+    return _status(lambda: _obey(arguments))
 
-        launch(config)
+
+def _obey(arguments: list[str]) -> int:
+    flags, overrides = command.parse(arguments)
+    say = functools.cache(functools.partial(print, file=sys.stderr if flags.cfg else None))  # Once.
+    runs = command.expand(overrides) if flags.multirun else {"": overrides}
+    configs = {label: compose.compose(own, say, flags.config_dir) for label, own in runs.items()}
+    if flags.cfg:
+        shown = (environment.without_secrets(asdict(config)) for config in configs.values())
+        print(yaml.safe_dump_all(shown, sort_keys=False), end="")
+        return 0
+    connect.prepare(next(iter(configs.values())).cluster.address)
+    from rlhf.launch import launch, sweep  # Ray reads its settings when it is imported.
+
+    def start(config: Config) -> int:
+        return _status(lambda: launch(config))
+
+    return sweep.sweep(configs, start) if flags.multirun else start(configs[""])
+
+
+def _status(work: Callable[[], int | None]) -> int:
+    try:
+        return work() or 0
     except (InputError, RunError) as error:
         from rlhf.reporting.text import printable
 
@@ -32,7 +56,6 @@ def main(arguments: list[str]) -> int:
         else:
             traceback.print_exc()
         return 1
-    return 0
 
 
 if __name__ == "__main__":

@@ -2,7 +2,8 @@
 
 import difflib
 import functools
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -36,10 +37,17 @@ Settings = dict[str, Any]
 """Values by dotted key. `algorithm`, `placement` and `recipe` hold the name of a choice."""
 
 
-def compose(arguments: list[str], say: Callable[[str], None] = lambda text: None) -> Config:
-    """Turn command-line overrides into a checked config."""
-    overrides = dict(map(_parse, arguments))
-    recipe = _read_recipe(str(overrides.pop("recipe"))) if "recipe" in overrides else {}
+def compose(
+    arguments: list[str], say: Callable[[str], None] = lambda text: None, folder: Path | None = None
+) -> Config:
+    """Turn command-line overrides into a checked config. `folder` is `--config-dir`."""
+    choices = [argument for argument in arguments if folder and _is_choice(argument, folder)]
+    overrides = dict(_parse(argument) for argument in arguments if argument not in choices)
+    recipe = {}
+    if "recipe" in overrides:
+        recipe = _read_recipe(str(overrides.pop("recipe")), choices, folder)
+    elif folder:
+        recipe = _settings(_by_hydra(folder, None, [f"+{c.lstrip('+')}" for c in choices]), folder)
     _refuse_mixed_algorithms(recipe, overrides)
     settings, inherited = recipe | overrides, {}
     own_val = settings.get("data.val") is not None
@@ -150,7 +158,31 @@ def _is_text(name: str) -> bool:
     return declared in (str, str | None) or name.startswith("cluster.env.")
 
 
-def _read_recipe(name: str) -> Settings:
+def _is_choice(argument: str, folder: Path) -> bool:
+    """Whether it picks a file of a config group in the user's folder."""
+    group, _, choice = argument.lstrip("+").partition("=")
+    ours = group in GROUPS and not (folder / group / f"{choice}.yaml").exists()
+    return bool(group) and not ours and os.path.isdir(folder / group)
+
+
+def _by_hydra(folder: Path, name: str | None, choices: list[str]) -> Any:
+    """A user's config with its `defaults` list. There, a preset of ours gives only its name."""
+    store = ConfigStore.instance()
+    for group in GROUPS:
+        for preset in presets(group):
+            if not _is_choice(f"{group}={preset}", folder):
+                store.store(preset, {"name": preset}, group)
+    try:
+        with hydra.initialize_config_dir(str(folder.resolve()), version_base="1.3"):
+            return OmegaConf.to_container(hydra.compose(name, choices))
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
+        reason = str(error).partition("Config search path")[0]
+        raise InputError(f"{folder / (name or '')}: {' '.join(reason.split())}") from error
+    finally:  # The store is global, and Hydra would take these for the presets' schemas.
+        store.repo = {key: node for key, node in store.repo.items() if key not in GROUPS}
+
+
+def _read_recipe(name: str, choices: Sequence[str] = (), folder: Path | None = None) -> Settings:
     path = Path(name) if name.endswith((".yaml", ".yml")) else RECIPES / f"{name}.yaml"
     if not path.is_file():
         raise InputError(
@@ -165,7 +197,16 @@ def _read_recipe(name: str) -> Settings:
         raise InputError(f"recipe={name}: the file is empty")
     if not isinstance(tree, dict):
         raise InputError(f"recipe={name}: expected sections of keys, such as actor: {{lr: 1e-6}}")
-    here = path.parent.as_posix()
+    if "defaults" in tree or choices:
+        if "hydra" in tree:
+            raise InputError(f"recipe={name}: the hydra section has no effect. See run.dir")
+        root = folder if folder and path.is_relative_to(folder) else path.parent
+        tree = _by_hydra(root, str(path.relative_to(root)), list(choices))
+    return _settings(tree, path.parent)
+
+
+def _settings(tree: dict[Any, Any], folder: Path) -> Settings:
+    here = folder.as_posix()
     settings: Settings = {}
     for section, values in tree.items():
         if isinstance(values, dict):
@@ -224,7 +265,8 @@ def _assign(tree: DictConfig, name: str, value: Any) -> None:
     try:
         OmegaConf.update(tree, name, value, merge=False, force_add=name != declared)
     except (OmegaConfBaseException, TypeError) as error:
-        raise InputError(f"{name}={value}: {str(error).splitlines()[0]}") from error
+        hint = ". For a sweep, add -m" * (isinstance(value, str) and "," in value)
+        raise InputError(f"{name}={value}: {str(error).splitlines()[0]}{hint}") from error
 
 
 def _suggestion(name: str) -> str:

@@ -20,7 +20,8 @@ def _rows() -> Iterator[tuple[str, str, str]]:
 
 def help_text() -> str:
     lines = [f"  {f'{name}={default}':<38} {text}" for name, default, text in _rows()]
-    return "\n".join(["usage: python -m rlhf.train [key=value ...]", "", *lines])
+    usage = "usage: python -m rlhf.train [-m] [--config-dir DIR] [--config-name NAME] [--cfg job]"
+    return "\n".join([f"{usage} [key=value ...]", "", *lines])
 
 
 def markdown() -> str:

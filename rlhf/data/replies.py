@@ -60,7 +60,9 @@ class ReplyBuilder(Builder):
         super().__init__(self.layout, config, chat, table.padded)
 
     def build(self, row: Row) -> tuple[str | Messages, Replies]:
-        asked, *cells = (_read(pick(row, f), self._padded) for f in (self.layout.prompt, *self.fields))
+        asked, *cells = (
+            _read(pick(row, f), self._padded) for f in (self.layout.prompt, *self.fields)
+        )
         if self._alone and all(isinstance(cell, str) for cell in (asked, *cells)):
             return self._from_running_text(cells or [asked])
         replies = [_as_reply(cell) for cell in cells] or [asked if isinstance(asked, list) else []]
@@ -89,7 +91,9 @@ class ReplyBuilder(Builder):
         starts = [text.rstrip()[:-1] for text in texts] if len(texts) > 1 else []
         shared = os.path.commonprefix(starts).rstrip()  # noqa: RUF071
         if self.fields and not shared and not self._config.raw:
-            raise InputError("found no prompt. Set data.prompt_key or, if there is none, data.raw=true")
+            raise InputError(
+                "found no prompt. Set data.prompt_key or, if there is none, data.raw=true"
+            )
         return shared, Replies([_as_reply(text[len(shared) :]) for text in texts], plain=True)
 
 

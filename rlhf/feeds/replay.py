@@ -7,6 +7,7 @@ import hashlib
 import itertools
 import json
 import zipfile
+from base64 import b64decode, b64encode
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from operator import attrgetter
@@ -20,7 +21,7 @@ from rlhf.errors import InputError
 from rlhf.feeds import Feed, stored
 from rlhf.payloads import fetch
 from rlhf.rollout.producer import Producer, StepSamples
-from rlhf.samples import Batch, Prompt, Sample, Size, sequences_of
+from rlhf.samples import Batch, Images, Payload, Prompt, Sample, Size, sequences_of
 
 SHAPING = (
     *("data.prompts_per_step", "rollout.samples_per_prompt"),
@@ -53,16 +54,13 @@ class Recorder(Producer):
             samples += [replace(sample) for sample in batch]  # Before the loop changes them.
             yield batch
         samples.sort(key=lambda sample: sample.id)
-        arrays, rest = dict[str, Any](), []
-        for number, payload in enumerate(fetch(sequences_of(samples))):
-            arrays |= {f"{number}.{k}": v for k, v in payload.items() if isinstance(v, np.ndarray)}
-            rest.append({k: v for k, v in payload.items() if f"{number}.{k}" not in arrays})
+        arrays, rest = _flattened(fetch(sequences_of(samples)))
         prompts = [
             (group, own.origin, own.answer, own.columns.get("data_source"))
             for group, own in sorted(self.generated.prompts.items())
         ]
         headers = [asdict(replace(sample, parts=())) for sample in samples]
-        index = {"facts": self._facts, "samples": headers, "payloads": rest, "prompts": prompts}
+        index = {"facts": self._facts, "samples": headers, "prompts": prompts} | rest
         path = _path(self.config.run.dir, step)
         path.parent.mkdir(exist_ok=True)
         partial = path.with_name(f".{path.name}")
@@ -75,9 +73,6 @@ class Recorder(Producer):
 class Replay(Feed):
     def read(self, step: int) -> StepSamples:
         index, arrays = _load(self.config.rollout.replay, step, whole=True)
-        for key, array in arrays.items():
-            number, name = key.split(".")
-            index["payloads"][int(number)][name] = array
         samples = [
             Sample(**header | {"sizes": tuple(Size(*size) for size in header["sizes"])})
             for header in index["samples"]
@@ -86,7 +81,7 @@ class Replay(Feed):
             group: Prompt(origin, "", answer, {"data_source": source})
             for group, origin, answer, source in index["prompts"]
         }
-        return StepSamples(stored(samples, index["payloads"]), prompts=prompts)
+        return StepSamples(stored(samples, _payloads(arrays, index)), prompts=prompts)
 
 
 def check(config: Config, tokenizer: Any) -> tuple[int, str]:
@@ -108,6 +103,30 @@ def check(config: Config, tokenizer: Any) -> tuple[int, str]:
                 f"recipe={run}/config.yaml does"
             )
     return steps, "rollouts " + hashlib.sha256(json.dumps(first).encode()).hexdigest()[:16]
+
+
+def _flattened(payloads: list[Payload]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The arrays by name, and the rest for JSON. A group's images are kept once."""
+    arrays, rest, images = dict[str, Any](), [], dict[Images, int]()
+    for number, payload in enumerate(payloads):
+        arrays |= {f"{number}.{k}": v for k, v in payload.items() if isinstance(v, np.ndarray)}
+        rest.append({k: v for k, v in payload.items() if f"{number}.{k}" not in arrays})
+        if "images" in payload:
+            rest[-1]["images"] = images.setdefault(payload["images"], len(images))
+    listed = [([b64encode(f).decode() for f in i.files], i.ids, i.marks, i.grid) for i in images]
+    return arrays, {"payloads": rest, "images": listed}
+
+
+def _payloads(arrays: dict[str, np.ndarray], rest: dict[str, Any]) -> list[Payload]:
+    payloads = rest["payloads"]
+    images = [
+        Images(tuple(map(b64decode, files)), tuple(ids), tuple(marks), tuple(map(tuple, grid)))
+        for files, ids, marks, grid in rest["images"]
+    ]
+    for key, array in arrays.items():
+        number, name = key.split(".")
+        payloads[int(number)][name] = array
+    return [own | {"images": images[own["images"]]} if "images" in own else own for own in payloads]
 
 
 def _last_step(run: str | None) -> int:

@@ -1,6 +1,7 @@
 """A metric's history in bounded memory, and its place on a chart."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 MAX_POINTS = 240
@@ -62,9 +63,11 @@ class Chart:
     """Each grid line's value and y."""
 
 
-def chart(curve: Curve, last_step: int) -> Chart:
-    low = min((point.low for point in curve.points), default=0.0)
-    high = max((point.high for point in curve.points), default=0.0)
+def chart(curve: Curve, last_step: int, beside: Iterable[Curve] = ()) -> Chart:
+    """The scale also holds the curves `beside` it."""
+    points = [point for each in (curve, *beside) for point in each.points]
+    low = min((point.low for point in points), default=0.0)
+    high = max((point.high for point in points), default=0.0)
     ticks = _ticks(low, high)
 
     def y(value: float) -> float:

@@ -45,6 +45,19 @@ def _as_text(value: Any) -> Any:
     return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
+def template(name: str) -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("rlhf.reporting"),
+        autoescape=True,
+        finalize=_as_text,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(number=number, duration=duration, chart=chart)
+    return environment.get_template(name)
+
+
 class Report:
     def __init__(self, folder: Path, steps: int, config: dict[str, Any]) -> None:
         self.path = folder / "report.html"
@@ -55,16 +68,7 @@ class Report:
         self._groups: dict[int, list[Group]] = {}
         self._replies: dict[int, list[Group]] = {}
         self._failures: dict[str, tuple[int, int, str]] = {}
-        environment = jinja2.Environment(
-            loader=jinja2.PackageLoader("rlhf.reporting"),
-            autoescape=True,
-            finalize=_as_text,
-            undefined=jinja2.StrictUndefined,
-            trim_blocks=True,
-            lstrip_blocks=True,
-        )
-        environment.filters.update(number=number, duration=duration, chart=chart)
-        self._template = environment.get_template("report.html")
+        self._template = template("report.html")
 
     def add_metrics(self, step: int, row: Metrics) -> None:
         self._step = step

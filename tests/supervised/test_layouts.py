@@ -51,7 +51,7 @@ def shown(*args, **keys):
         {"messages": [Q, A]},
         {"prompt": "Q", "prompt_id": "7", "messages": [Q, A]},
         {"messages": [Q, A], "answer": "other"},
- {"messages": [Q, A, Q]},
+        {"messages": [Q, A, Q]},
         {"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]},
         {"Prompt": "Q", "Completion": "A"},
         {"prompt": [Q], "completion": [A]},

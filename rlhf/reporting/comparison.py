@@ -1,0 +1,36 @@
+"""`sweep.html`: the runs of a sweep side by side."""
+
+import contextlib
+import json
+from collections import defaultdict
+from pathlib import Path
+
+from rlhf.reporting.curves import Curve
+from rlhf.reporting.records import replacing
+from rlhf.reporting.report import HEADLINES, template
+
+
+def write(root: Path, folders: dict[str, str], states: dict[str, str]) -> Path:
+    """`folders` and `states` are by each run's label."""
+    curves: dict[str, dict[str, Curve]] = defaultdict(lambda: defaultdict(Curve))
+    steps = dict.fromkeys(folders, 0)
+    for label, folder in folders.items():
+        # A run may not have begun, or have been killed in the middle of a line.
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            for row in map(json.loads, (root / folder / "metrics.jsonl").read_bytes().splitlines()):
+                steps[label] = row.pop("step")
+                for name, value in row.items():
+                    curves[name][label].add(steps[label], value)
+    page = template("sweep.html").render(
+        name=root.name,
+        folders=folders,
+        states=states,
+        steps=steps,
+        headlines={name: title for name, title in HEADLINES.items() if name in curves},
+        curves={
+            name: curves[name] for name in sorted(curves, key=lambda n: (n not in HEADLINES, n))
+        },
+    )
+    with replacing(root / "sweep.html") as file:
+        file.write(page)
+    return root / "sweep.html"
