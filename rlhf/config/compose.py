@@ -87,8 +87,9 @@ def _supervised(settings: Settings, say: Callable[[str], None]) -> Config:
 
 def _supervision_uses(key: str, name: str) -> bool:
     own = {"sft": ("algorithm.aggregation",), "dpo": ("algorithm.beta", "reference.")}.get(name, ())
-    shared = "algorithm.loss", "model.", "data.", "actor.", "run.", "cluster.", "args"
-    return key == "algorithm" or (key.startswith(own + shared) and key != "run.save_rollouts")
+    own += "algorithm.loss", "algorithm.router_loss_coef", "model.", "data.", "actor.", "run."
+    used = key == "algorithm" or key.startswith((*own, "cluster.", "args"))
+    return used and key not in ("run.save_rollouts", "model.replay_routes")
 
 
 def _build(settings: Settings) -> Config:

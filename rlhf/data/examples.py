@@ -48,8 +48,14 @@ class ExampleRows(Rows):
 
     def __init__(self, table: Table, digest: bytes, algorithm: str, marker: Marker) -> None:
         renderer, config = marker.renderer, marker.renderer.config
-        self.builder = ReplyBuilder(table, config, renderer.chat, algorithm in PAIRED)
+        self.builder = ReplyBuilder(table, renderer, algorithm in PAIRED)
         self.table, self.digest, self.layout = table, digest, self.builder.layout
+        if column := self.layout.images:
+            raise InputError(
+                f"{table.name}: algorithm={algorithm} trains on text only. To leave the images "
+                f"out, set data.hidden_columns=[{column[0]}]"
+            )
+        self._sees = False
         self._tools = renderer.chat and "tools" in set(table.columns) - set(config.hidden_columns)
         self.config = replace(
             config, hidden_columns=config.hidden_columns + ["tools"] * self._tools

@@ -6,11 +6,10 @@ import os
 from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
-from rlhf.config.inputs import DataConfig
 from rlhf.data import messages, template
 from rlhf.data.columns import PROMPT_NAMES, Field, choose, find_layout, fold, is_blank, pick
 from rlhf.data.content import Builder
-from rlhf.data.render import as_messages
+from rlhf.data.render import Renderer, as_messages
 from rlhf.data.table import Row, Table
 from rlhf.errors import InputError
 from rlhf.samples import Messages
@@ -31,8 +30,8 @@ class Replies(NamedTuple):
 class ReplyBuilder(Builder):
     """Builds prompts as for RL. What it gives as the answer is the row's `Replies`."""
 
-    def __init__(self, table: Table, config: DataConfig, chat: bool, paired: bool) -> None:
-        names = set(map(fold, table.columns))
+    def __init__(self, table: Table, renderer: Renderer, paired: bool) -> None:
+        config, names = renderer.config, set(map(fold, table.columns))
         find = functools.partial(choose, table)
         prompt = config.prompt_key
         if paired:
@@ -55,9 +54,9 @@ class ReplyBuilder(Builder):
         if self._alone:
             prompt = reply or ("text" if "text" in names else None)
         self.layout = find_layout(
-            table, replace(config, prompt_key=prompt, answer_key=reply or prompt)
+            table, replace(config, prompt_key=prompt, answer_key=reply or prompt), renderer.sees
         )
-        super().__init__(self.layout, config, chat, table.padded)
+        super().__init__(self.layout, config, renderer.chat, table.padded)
 
     def build(self, row: Row) -> tuple[str | Messages, Replies]:
         asked, *cells = (

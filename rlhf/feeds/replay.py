@@ -73,6 +73,8 @@ class Recorder(Producer):
 class Replay(Feed):
     def read(self, step: int) -> StepSamples:
         index, arrays = _load(self.config.rollout.replay, step, whole=True)
+        if self.config.model.replay_routes is False:
+            arrays = {key: array for key, array in arrays.items() if not key.endswith(".routes")}
         samples = [
             Sample(**header | {"sizes": tuple(Size(*size) for size in header["sizes"])})
             for header in index["samples"]
@@ -84,8 +86,8 @@ class Replay(Feed):
         return StepSamples(stored(samples, _payloads(arrays, index)), prompts=prompts)
 
 
-def check(config: Config, tokenizer: Any) -> tuple[int, str]:
-    """Gives the steps to take, and a fingerprint of the samples."""
+def check(config: Config, tokenizer: Any) -> tuple[int, str, bool]:
+    """Gives the steps to take, a fingerprint of the samples, and whether any has images."""
     run, steps = config.rollout.replay, config.run.steps
     if not (held := _last_step(run)):
         raise InputError(
@@ -95,14 +97,17 @@ def check(config: Config, tokenizer: Any) -> tuple[int, str]:
     steps = held if config.data.epochs else steps
     if not 0 < steps <= held:
         raise InputError(f"rollout.replay={run} holds steps 1 to {held}. Set run.steps={held}")
-    now, first = _facts(config, tokenizer), _load(run, 1)[0]
-    for index in (first, _load(run, steps)[0]):
+    now, images = _facts(config, tokenizer), False
+    for step in range(steps, 0, -1):
+        index, _ = _load(run, step)
+        images |= bool(index["images"])
         if other := [f"{key}={was}" for key, was in index["facts"].items() if now[key] != was]:
             raise InputError(
                 f"rollout.replay={run} was sampled with {', '.join(other)}. Set the same, as "
                 f"recipe={run}/config.yaml does"
             )
-    return steps, "rollouts " + hashlib.sha256(json.dumps(first).encode()).hexdigest()[:16]
+    first = hashlib.sha256(json.dumps(index).encode())
+    return steps, f"rollouts {first.hexdigest()[:16]}", images
 
 
 def _flattened(payloads: list[Payload]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -61,7 +61,8 @@ def check_ranks(layout: Layout, shapes: dict[str, Shape]) -> None:
 
 def replays_routes(config: Config, shape: Shape, engine: str, cuda: bool) -> bool:
     """vLLM reports routes only from the model runner that it has for GPUs."""
-    asked, reports = config.model.replay_routes, engine != "none" and (cuda or engine != "vllm")
+    asked, stored = config.model.replay_routes, config.rollout.replay is not None
+    reports = stored or (engine != "none" and (cuda or engine != "vllm"))
     if asked and engine == "vllm" and not cuda:
         raise InputError("model.replay_routes=true: vLLM reports no routes on a CPU. Unset it")
     return bool(shape.experts and shape.experts.routed_layers) and reports and asked is not False

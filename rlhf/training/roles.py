@@ -144,7 +144,7 @@ class Actor(Trained, Sender):
         return self.algorithm.loss_inputs
 
     def objective(self, outputs: Outputs, data: dict[str, Tensor], kl_coef: float) -> Sums:
-        entropy = outputs[1] if len(outputs) > 1 else None
+        entropy = None if self.config.algorithm.name == "reward_model" else outputs[1]
         return actor_objective(self.algorithm, outputs[0], entropy, data, kl_coef)
 
     @stores_part
