@@ -15,7 +15,6 @@ import tempfile
 from pathlib import Path
 
 STEPS = 15
-_RNG = random.Random(0)
 
 
 async def episode(prompt, generate):
@@ -23,7 +22,7 @@ async def episode(prompt, generate):
 
     trajectory = Trajectory(prompt.ids)
     trajectory.add_reply(await generate(prompt.ids))
-    await asyncio.sleep(2 * (_RNG.random() < 0.1))
+    await asyncio.sleep(2 * (random.random() < 0.1))
     return trajectory
 
 

@@ -99,6 +99,8 @@ class Prompt:
     """One encoded image for each `<image>` in `content`."""
     image_tokens: Images | None = None
     """Filled in with `ids`."""
+    source: str = ""
+    """Its name in `data.sources`, in a mixture."""
 
 
 @dataclass(frozen=True)

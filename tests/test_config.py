@@ -89,7 +89,8 @@ def test_a_chosen_algorithm_keeps_its_own_defaults_in_the_quick_start():
 
 @pytest.mark.parametrize("name", composing.bundled_recipes())
 def test_every_recipe_composes(name):
-    assert compose([f"recipe={name}"]).data.train
+    data = compose([f"recipe={name}"]).data
+    assert data.train or data.sources
 
 
 @pytest.mark.parametrize("name", composing.presets("algorithm"))

@@ -1,15 +1,16 @@
 """Every small recipe trains as it is, with a tiny model in place of the real one."""
 
 import harness
+import nodes
 import pytest
 import tiny
 from transformers import AutoModelForSequenceClassification
 
 from rlhf.config.compose import RECIPES, bundled_recipes
 
-SMALL = [name for name in bundled_recipes() if not name.endswith(("_gsm8k", "_7b"))]
+FULL = [name for name in bundled_recipes() if name.endswith(("_gsm8k", "_7b"))]
+SMALL = sorted(set(bundled_recipes()) - {*FULL, "mixture"})
 ALSO_ASYNC = ["dapo", "ppo", "calculator", "best_of_n"]
-FULL = sorted(set(bundled_recipes()) - set(SMALL))
 
 
 def run(tmp_path, tiny_model, name, *overrides):
@@ -47,6 +48,21 @@ def test_full_size_recipe_with_its_sizes_cut(cluster, tmp_path, tiny_model, name
     sizes += " rollout.tensor_parallel=1 data.holdout=null algorithm.overlong_buffer=2"
     prompts = harness.write_prompts(tmp_path / "prompts.jsonl")
     run(tmp_path, tiny_model, name, f"data.train={prompts}", *sizes.split())
+
+
+@pytest.mark.slow
+def test_the_mixture_passes_every_check(tmp_path, tiny_model):
+    dry = f"model.path={tiny_model}", "run.dry=true", "cluster.describe=1x1x80"
+    assert "chain_sum row" in harness.train(tmp_path, "recipe=mixture", *dry).output
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["doors", "openai_agent", "mixture"])
+def test_a_real_model_learns(name, tmp_path):
+    result = nodes.train(tmp_path, f"recipe={name}", "run.keep_checkpoints=0")
+    before, after = result.metrics[0], result.metrics[-1]
+    for metric in [key for key in before if key.endswith("/reward")]:
+        assert after[metric] > before[metric] + 0.15, metric
 
 
 def test_the_loops_stay_short():

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from rlhf.agents import formats
-from rlhf.data import Renderer
+from rlhf.data import Renderer, images
 from rlhf.data.stop_strings import StopStrings
 from rlhf.errors import InputError
 from rlhf.samples import Messages
@@ -39,7 +39,7 @@ class Chat:
         source = str(renderer.template or self.tokenizer.chat_template)
         known = [opening for opening in formats.REASONING if opening in source]
         self._reasons, self._opening = bool(known), (known or ["<think>"])[0]
-        self._shows_calls = True
+        self._shows_calls, self._needs_parts = True, renderer.needs_parts
         self.no_tools = self._choose_format()
         """Why tools cannot be used, if they cannot."""
 
@@ -159,6 +159,7 @@ class Chat:
     def _text(self, messages: Messages, tools: Any = None) -> str:
         options = self._options | ({"tools": tools} if tools else {})
         shown = messages if self._shows_calls else list(map(_calls_as_text, messages))
+        shown = images.with_parts(shown, False) if self._needs_parts else shown
         try:
             return self.tokenizer.apply_chat_template(shown, **options)
         except Exception as error:  # A template is a program, and may raise anything.

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import AsyncIterator, Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import psutil
@@ -21,7 +22,7 @@ from rlhf.errors import InputError
 from rlhf.models import Source
 from rlhf.processes.pool import Clock, Process, ProcessPool
 from rlhf.processes.worker import Failure
-from rlhf.samples import Messages
+from rlhf.samples import Messages, Prompt
 
 if TYPE_CHECKING:
     from rlhf.agents.endpoint import Endpoint
@@ -112,18 +113,21 @@ class Player:
 
     @contextlib.asynccontextmanager
     async def _process(
-        self, places: asyncio.Semaphore, clock: Clock, kind: str | None = None
+        self, transcript: Transcript, tool: str | None = None
     ) -> AsyncIterator[Process]:
         async with contextlib.AsyncExitStack() as stack:
-            with clock.paused():
-                await stack.enter_async_context(places)
-                process = await stack.enter_async_context(self.pool.borrow(kind))
+            with transcript.clock.paused():
+                await stack.enter_async_context(
+                    self._shared.tools if tool else self._shared.episodes
+                )
+                process = await stack.enter_async_context(self.pool.borrow(tool))
+            process.submit("seed", (*transcript.stream, len(transcript.turns)))
             yield process
 
     async def _episode(self, transcript: Transcript) -> None:
         prompt, clock = transcript.prompt, transcript.clock
         longest = len(prompt.ids) + self.config.rollout.max_new_tokens
-        async with self._process(self._shared.episodes, clock) as process:
+        async with self._process(transcript) as process:
             process.on_question = transcript.request
             transcript.contexts = await process.call(
                 clock, "episode", prompt, longest, transcript.stream
@@ -131,7 +135,7 @@ class Player:
 
     async def _agent(self, transcript: Transcript) -> None:
         async with (
-            self._process(self._shared.episodes, transcript.clock) as process,
+            self._process(transcript) as process,
             self._endpoint.session(transcript, self.chat) as (url, key),
         ):
             reward = await process.call(transcript.clock, "agent", transcript.prompt, url, key)
@@ -144,7 +148,7 @@ class Player:
 
     async def _environment(self, transcript: Transcript) -> None:
         prompt, clock = transcript.prompt, transcript.clock
-        async with self._process(self._shared.episodes, clock) as process:
+        async with self._process(transcript) as process:
 
             async def close() -> None:
                 await process.call(
@@ -157,9 +161,7 @@ class Player:
             try:
                 ids = prompt.ids
                 if first := await process.call(clock, "reset", prompt):
-                    ids = self.chat.render(
-                        _followed_by(prompt.content, first), self.schemas or None
-                    )
+                    ids = self._opening(prompt, first)
                     if len(ids) > (limit := self.config.data.max_prompt_tokens):
                         text = f"its first observation makes the prompt {len(ids)} tokens long"
                         raise Failure("invalid", f"{text}. Raise data.max_prompt_tokens={limit}")
@@ -169,6 +171,13 @@ class Player:
                     await close()
                 raise
             await close()
+
+    def _opening(self, prompt: Prompt, observation: str) -> list[int]:
+        messages = _followed_by(prompt.content, observation)
+        if not prompt.images:
+            return self.chat.render(messages, self.schemas or None)
+        self.renderer.fill_in(longer := replace(prompt, content=messages))
+        return longer.ids
 
     async def _converse(self, transcript: Transcript, ids: list[int], game: Process | None) -> None:
         """Tools answer a reply that calls them. Any other goes to the environment, or ends it."""
@@ -186,7 +195,7 @@ class Player:
             if fault and left:
                 answers = [{"role": "tool", "name": "unknown", "content": f"Error: {fault}"}]
             elif calls and left:
-                answers = await _all([self._tool(call, transcript.clock) for call in calls])
+                answers = await _all([self._tool(call, transcript) for call in calls])
             elif game and not (calls or fault):
                 observation, reward, done = await game.call(
                     transcript.clock, "step", message["content"]
@@ -199,16 +208,16 @@ class Player:
                 transcript.note(answer)
             transcript.observe(context, self.chat.answer(message, reply.ids[-1], answers))
 
-    async def _tool(self, call: dict[str, Any], episode: Clock) -> Message:
+    async def _tool(self, call: dict[str, Any], transcript: Transcript) -> Message:
         """A call that fails or times out is an answer too: the model reads the error."""
         names, limit = (
             [s["function"]["name"] for s in self.schemas],
             self.config.rollout.tool_timeout_s,
         )
-        answer = {"role": "tool", "name": call["name"]}
+        answer, episode = {"role": "tool", "name": call["name"]}, transcript.clock
         if call["name"] not in names:
             return answer | {"content": f"Error: the tools are {', '.join(names)}"}
-        async with self._process(self._shared.tools, episode, call["name"]) as process:
+        async with self._process(transcript, call["name"]) as process:
             clock = min(Clock("rollout.tool_timeout_s", limit), episode, key=lambda own: own.left)
             try:
                 result = await process.call(clock, "tool", call["name"], call["arguments"])

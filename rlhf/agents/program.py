@@ -2,9 +2,12 @@
 
 import dataclasses
 import numbers
+import random
 from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
+
+import numpy as np
 
 from rlhf.agents import episodes, tools
 from rlhf.config.schema import RolloutConfig
@@ -19,6 +22,11 @@ class UserCode:
         self._tools = {name: tools.bound(f, args) for name, f in tools.load(config.tools).items()}
         self._main = load_main(config, args)
         self._environment: Any = None
+
+    def seed(self, stream: tuple[int, ...]) -> None:
+        """So that what an episode draws does not depend on the process that it is in."""
+        random.seed(str(stream))
+        np.random.seed(random.getrandbits(32))
 
     def episode(self, prompt: Prompt, max_length: int, stream: tuple[int, ...]) -> list[Trajectory]:
         ask = Worker.current.ask

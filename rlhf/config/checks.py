@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from rlhf.config import mixture
 from rlhf.config.keys import check_bounds
 from rlhf.config.modes import SUPERVISED, has_reward, needs_engines
 from rlhf.config.schema import AlgorithmConfig, Config
@@ -10,8 +11,11 @@ from rlhf.errors import InputError
 
 def check(config: Config) -> None:
     check_bounds(config)
-    for fault in (*_algorithm_faults(config), *_supervised_faults(config), *_worker_faults(config)):
+    for fault in _supervised_faults(config):
         raise InputError(fault)
+    for name, own in mixture.by_source(config).items():
+        for fault in (*_algorithm_faults(own), *_worker_faults(own)):
+            raise InputError(fault + f" (for {name} of data.sources)" * bool(name))
 
 
 def _algorithm_faults(config: Config) -> Iterator[str]:
@@ -51,6 +55,8 @@ def _supervised_faults(config: Config) -> Iterator[str]:
     name, data = config.algorithm.name, config.data
     if name not in SUPERVISED:
         return
+    if data.sources or data.curriculum:
+        yield f"data.sources and data.curriculum are for RL. Give algorithm={name} data.train=[a,b]"
     if data.overlong == "cut_left":
         yield f"data.overlong=cut_left: algorithm={name} takes stop, drop or cut_right"
     if data.chat_template_args.get("continue_final_message"):

@@ -51,7 +51,7 @@ def compose(
     _refuse_mixed_algorithms(recipe, overrides)
     settings, inherited = recipe | overrides, {}
     own_val = settings.get("data.val") is not None
-    if settings.get("data.train") is None:
+    if settings.get("data.train") is None and not settings.get("data.sources"):
         settings.pop("data.train", None)
         if not (own_val and only_evaluates(_build(dict(settings)))):
             inherited = _quick_start(settings)

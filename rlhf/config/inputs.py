@@ -8,7 +8,9 @@ from rlhf.config.keys import key
 
 @dataclass
 class DataConfig:
-    train: Any = key(None, "A file, glob or hub name, or a list. Null runs the quick-start task")
+    train: Any = key(
+        None, "A file, glob, hub name or file.py:name, or a list. Null: the quick start"
+    )
     val: Any = key(None, "Held-out rows for evaluation, given like data.train")
     holdout: float | None = key(
         None, "In place of data.val: prompts of data.train, or below 1 a share of them", above=0
@@ -31,6 +33,8 @@ class DataConfig:
     prompts_per_step: int = key(64, "Prompts a step, over all ranks", at_least=1)
     epochs: float | None = key(None, "Passes over data.train, in place of run.steps", above=0)
     shuffle: bool = key(True, "Draw the rows in a new order in each epoch")
+    sources: list[Any] = key([], "In place of data.train: a mixture, of {name, path, weight, ...}")
+    curriculum: str | None = key(None, "rest_solved, or file.py:name: which prompts are played")
     system_prompt: str | None = key(None, "For rows that have no system message")
     prompt_template: str | None = key(
         None, "Text around {prompt}, the question; {name} is a column"

@@ -1,8 +1,9 @@
 """Files -> prompts, in a resumable order."""
 
+from rlhf.data.mixture import mix
 from rlhf.data.order import locate
 from rlhf.data.prompts import Data, load
 from rlhf.data.render import Renderer
 from rlhf.data.rows import Prompts
 
-__all__ = ["Data", "Prompts", "Renderer", "load", "locate"]
+__all__ = ["Data", "Prompts", "Renderer", "load", "locate", "mix"]

@@ -122,18 +122,20 @@ class ExampleRows(Rows):
         return found
 
 
-def load(algorithm: str, marker: Marker, seed: int) -> Data:
+def load(algorithm: str, marker: Marker, seed: int, args: dict[str, Any] | None = None) -> Data:
     notes: list[str] = []
-    read = functools.partial(_read, algorithm, marker, notes)
+    read = functools.partial(_read, algorithm, marker, notes, args)
     return divide(marker.renderer.config, seed, read, notes)
 
 
 def _read(
-    algorithm: str, marker: Marker, notes: list[str], value: Any, key: str
+    algorithm: str, marker: Marker, notes: list[str], args: Any, value: Any, key: str
 ) -> tuple[Prompts, np.ndarray]:
     """The usable rows, and each one's `prompt_hash`. The others are counted in `notes`."""
     config = marker.renderer.config
-    tables = [ExampleRows(*read, algorithm, marker) for read in sources.read(value, key, config)]
+    tables = [
+        ExampleRows(*read, algorithm, marker) for read in sources.read(value, key, config, args)
+    ]
     examples = [example for table in tables for example in table.examples]
     notes += [note for table in tables for note in table.notes(key)]
     origins, kept = defaultdict(list), []

@@ -1,6 +1,8 @@
 """The order in which rows are drawn. It has no state, so a resume needs only a count."""
 
 import functools
+import math
+from fractions import Fraction
 
 import numpy as np
 
@@ -9,6 +11,22 @@ def locate(draw: int, rows: int, seed: int, shuffle: bool) -> tuple[int, int]:
     """Return the epoch and row of the run's `draw`-th prompt, all counted from 0."""
     epoch, position = divmod(draw, rows)
     return epoch, int(_permutation(rows, seed, epoch)[position]) if shuffle else position
+
+
+def interleave(draw: int, weights: list[float]) -> tuple[int, int]:
+    """Return the source of the `draw`-th prompt, and how many that source has given before it.
+
+    A source's n-th prompt is due at the time (n + 1/2) / weight, and the earliest goes first. So
+    every stretch of draws, however short, is close to the weights.
+    """
+    exact = [Fraction(str(weight)) for weight in weights]
+    now = max(draw - len(exact), 0) / sum(exact)
+    given = [math.floor(now * weight + Fraction(1, 2)) for weight in exact]
+    while True:
+        source = min(range(len(exact)), key=lambda i: (2 * given[i] + 1) / exact[i])
+        if sum(given) == draw:
+            return source, given[source]
+        given[source] += 1
 
 
 def hold_out(rows: int, count: int, seed: int) -> np.ndarray:

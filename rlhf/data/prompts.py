@@ -42,9 +42,10 @@ def load(
     renderer: Renderer,
     seed: int,
     check_answer: Callable[[Any], None] | None = None,
+    args: dict[str, Any] | None = None,
 ) -> Data:
     found = _Findings(check_answer)
-    read = functools.partial(_load, config=config, renderer=renderer, found=found)
+    read = functools.partial(_load, config=config, renderer=renderer, found=found, args=args)
     loaded = divide(config, seed, read, found.notes)
     return replace(loaded, unanswered=found.unanswered, has_images=found.has_images)
 
@@ -73,11 +74,11 @@ def divide(
 
 
 def _load(
-    value: Any, key: str, config: DataConfig, renderer: Renderer, found: _Findings
+    value: Any, key: str, config: DataConfig, renderer: Renderer, found: _Findings, args: Any
 ) -> tuple[Prompts, np.ndarray]:
     """Return the usable rows, and each one's `prompt_hash`."""
     tables, masks, overlong, hashes = [], [], 0, array("q")
-    for table, digest in sources.read(value, key, config):
+    for table, digest in sources.read(value, key, config, args):
         source = Rows(table, digest, config, renderer.chat, renderer.sees)
         found.notes += table.notes
         start = len(found.notes)

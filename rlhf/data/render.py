@@ -49,9 +49,9 @@ class Renderer:
         self._source = source
         self.sees = bool(source and source.sees())
         """Whether the model reads images."""
-        self._needs_parts = False
+        self.needs_parts = False
         if self.sees and self.chat:  # Some templates for images show nothing of a plain string.
-            self._needs_parts = "a question" not in self.text("a question")
+            self.needs_parts = "a question" not in self.text("a question")
 
     def fill_in(self, prompt: Prompt) -> None:
         """Give it its `ids` and `image_tokens`."""
@@ -88,7 +88,7 @@ class Renderer:
     def text(self, content: str | Messages, with_images: bool = False, **options: Any) -> str:
         if self.chat:
             turns = as_messages(content)
-            if with_images or self._needs_parts:
+            if with_images or self.needs_parts:
                 turns = images.with_parts(turns, with_images)
             try:
                 return self.tokenizer.apply_chat_template(turns, **self._options | options)

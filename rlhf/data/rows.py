@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rlhf.config.inputs import DataConfig
-from rlhf.data import images
+from rlhf.data import images, order
 from rlhf.data.columns import find_layout
 from rlhf.data.content import Builder
 from rlhf.data.table import Row, Table
@@ -101,6 +101,10 @@ class Prompts:
         row = int(self._rows[index])
         table = bisect.bisect_right(self._starts, row) - 1
         return self._tables[table].prompt(row - self._starts[table])
+
+    def locate(self, draw: int, seed: int, shuffle: bool) -> tuple[int, int]:
+        """The epoch and row of the run's `draw`-th prompt."""
+        return order.locate(draw, len(self), seed, shuffle)
 
     def subset(self, mask: np.ndarray, former: str | None = None) -> "Prompts":
         return Prompts(self._tables, self._rows[mask], former)

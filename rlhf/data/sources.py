@@ -1,7 +1,9 @@
-"""Finds the files and hub data sets that `data.train` or `data.val` names, and reads them."""
+"""Reads what `data.train` or `data.val` names: files, hub data sets, functions or tasks."""
 
 import glob
 import hashlib
+import itertools
+import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -10,11 +12,16 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from rlhf import gym
 from rlhf.config.inputs import DataConfig
 from rlhf.data import csv_files, json_files, text_files
-from rlhf.data.table import Table
+from rlhf.data.table import Table, check_depth
 from rlhf.errors import InputError
+from rlhf.plugins import load_function, with_args
+from rlhf.processes.worker import describe
 
+MAX_YIELDED = 2_000_000
+_FUNCTION = re.compile(r"(.+\.py|[\w.]+):\w+")
 _HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/[\w.-]+)(:(?P<subset>[^@]+))?(@(?P<split>.+))?")
 _NO_MEMORY = re.compile(r"bad_alloc|out of memory|not enough memory|cannot allocate", re.IGNORECASE)
 
@@ -41,7 +48,9 @@ _READERS: dict[str, Callable[[str, DataConfig], Table]] = {
 }
 
 
-def read(value: Any, key: str, config: DataConfig) -> Iterator[tuple[Table, bytes]]:
+def read(
+    value: Any, key: str, config: DataConfig, args: dict[str, Any] | None = None
+) -> Iterator[tuple[Table, bytes]]:
     """Yield each table that config key `key` names, with a digest of its content."""
     specs = [value] if isinstance(value, str) else value
     if not isinstance(specs, Sequence) or not specs or not all(isinstance(s, str) for s in specs):
@@ -52,11 +61,44 @@ def read(value: Any, key: str, config: DataConfig) -> Iterator[tuple[Table, byte
         hub = _HUB_NAME.fullmatch(spec)
         if names:
             yield from (_read_file(name, key, config) for name in names)
+        elif spec.startswith(f"{gym.NAME}:"):
+            rows = gym.rows(spec, held_out=key != "data.train")
+            yield (
+                Table(spec.partition("?")[0], rows),
+                _digest([spec, *(row["prompt"] for row in rows)]),
+            )
+        elif _FUNCTION.fullmatch(spec):
+            yield _read_function(spec, key, args or {})
         elif hub and not _reader(path):
             yield read_hub(key, **hub.groupdict())
         else:
             hint = ". Write several files as [a,b]" if "," in spec else ""
             raise InputError(f"{key}={spec}: there is no file {path.absolute()}{hint}")
+
+
+def _read_function(spec: str, key: str, args: dict[str, Any]) -> tuple[Table, bytes]:
+    function = with_args(load_function(spec, key), args)
+    try:
+        rows = list(itertools.islice(function(), MAX_YIELDED + 1))
+    except Exception as error:
+        raise InputError(f"{key}={spec} {describe(error)}") from error
+    if len(rows) > MAX_YIELDED:
+        raise InputError(f"{key}={spec} yields more than {MAX_YIELDED:,} rows. Make it end")
+    for number, row in enumerate(rows, 1):
+        if not isinstance(row, dict) or not all(isinstance(name, str) for name in row):
+            raise InputError(f"{spec} row {number}: expected a dict of columns, found {row!r:.60}")
+        check_depth(row.values(), f"{spec} row {number}")
+    try:
+        return Table(spec, rows), _digest(rows)
+    except TypeError as error:
+        raise InputError(f"{key}={spec}: {error}. Yield only what JSON can hold") from error
+
+
+def _digest(values: list[Any]) -> bytes:
+    digest = hashlib.sha256()
+    for value in values:
+        digest.update(json.dumps(value).encode())
+    return digest.digest()
 
 
 def _reader(path: Path) -> Callable[[str, DataConfig], Table] | None:

@@ -56,7 +56,7 @@ class Recorder(Producer):
         samples.sort(key=lambda sample: sample.id)
         arrays, rest = _flattened(fetch(sequences_of(samples)))
         prompts = [
-            (group, own.origin, own.answer, own.columns.get("data_source"))
+            (group, own.origin, own.answer, own.source or own.columns.get("data_source"))
             for group, own in sorted(self.generated.prompts.items())
         ]
         headers = [asdict(replace(sample, parts=())) for sample in samples]

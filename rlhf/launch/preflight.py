@@ -15,6 +15,7 @@ from rlhf import data, rewards
 from rlhf.agents.player import Player
 from rlhf.algorithms.algorithm import Algorithm
 from rlhf.algorithms.objective import try_loss
+from rlhf.config import mixture
 from rlhf.config.modes import PAIRED, needs_trainer, only_evaluates
 from rlhf.config.schema import Config
 from rlhf.data import examples
@@ -26,6 +27,7 @@ from rlhf.models import Shape, Source
 from rlhf.planning.plan import Plan
 from rlhf.plugins import load_function, require, with_args
 from rlhf.reporting import check_loggers
+from rlhf.rollout.curriculum import Curriculum
 
 KINDS = {"actor": "policy", "reference": "policy", "critic": "body", "reward": "classifier"}
 
@@ -129,22 +131,32 @@ def _check_prompts(
     config: Config, source: Source, tokenizer: Any, say: Callable[[str], None]
 ) -> tuple[data.Data, int, str]:
     """Gives the data, the steps to take, and a preview."""
-    player = Player(config, tokenizer, source.stop_tokens(tokenizer), source)
-    player.check(say)
-    renderer = player.renderer
-    loaded = data.load(config.data, renderer, config.run.seed, rewards.answer_check(config.reward))
-    steps = _steps(config, loaded, say)
-    first = (loaded.val if loaded.val and only_evaluates(config) else loaded.train)[0]
-    renderer.fill_in(first)
-    text = tokenizer.decode(
-        first.image_tokens.collapsed(first.ids) if first.image_tokens else first.ids
-    )
-    for prompt in (first, loaded.unanswered):
-        if prompt is not None and config.reward.function is not None:
-            facts = tokenizer.eos_token or "", steps, config.rollout.gives_reward, config.args
-            rewards.check(config.reward, prompt, renderer.text(prompt.content), *facts)
-    preview = f"The first prompt ({first.origin}), with the answer {first.answer!r}:\n{text}"
-    return loaded, steps, preview
+    configs, stop_tokens = mixture.by_source(config), source.stop_tokens(tokenizer)
+    if config.data.curriculum:
+        Curriculum(config)
+    renderers, parts = {}, {}
+    for name, own in configs.items():
+        player = Player(own, tokenizer, stop_tokens, source)
+        player.check(say)
+        renderers[name], check_answer = player.renderer, rewards.answer_check(own.reward)
+        parts[name] = data.load(own.data, player.renderer, own.run.seed, check_answer, own.args)
+        if own.rollout.agent and parts[name].has_images:
+            raise InputError(f"{player.key}: its endpoint takes no images. Use rollout.environment")
+    sharing_val = [name for name in configs if configs[name].data.val is config.data.val]
+    loaded = data.mix(parts, mixture.weights(config), sharing_val if config.data.val else [])
+    steps, previews = _steps(config, loaded, say), []
+    for name, part in parts.items():
+        own, renderer = configs[name], renderers[name]
+        first = (part.val if part.val and only_evaluates(config) else part.train)[0]
+        renderer.fill_in(first)
+        ids = first.image_tokens.collapsed(first.ids) if first.image_tokens else first.ids
+        for prompt in (first, part.unanswered):
+            if prompt is not None and own.reward.function is not None:
+                facts = tokenizer.eos_token or "", steps, own.rollout.gives_reward, own.args
+                rewards.check(own.reward, prompt, renderer.text(prompt.content), *facts)
+        heading = f"The first prompt ({first.origin}), with the answer {first.answer!r}:"
+        previews.append(f"{heading}\n{tokenizer.decode(ids)}")
+    return loaded, steps, "\n".join(previews)
 
 
 def _check_examples(
@@ -152,7 +164,7 @@ def _check_examples(
 ) -> tuple[data.Data, int, str]:
     renderer, name = data.Renderer(tokenizer, config.data, None, source), config.algorithm.name
     marker = Marker(renderer, source.stop_tokens(tokenizer), tokenizer.pad_token_id)
-    loaded = examples.load(name, marker, config.run.seed)
+    loaded = examples.load(name, marker, config.run.seed, config.args)
     first = cast(examples.Example, (loaded.train or cast(data.Prompts, loaded.val))[0])
     preview = f"The first row ({first.origin}), with what is trained on in [[ ]]:"
     return loaded, _steps(config, loaded, say), f"{preview}\n{first.shown(tokenizer)}"
@@ -264,7 +276,9 @@ def _identity(config: Config, models: Models, loaded: data.Data) -> dict[str, An
     shaping += " hidden_columns tsv_quoting" + " chosen_key rejected_key" * (
         config.algorithm.name in PAIRED
     )
-    identity |= {f"data.{name}": getattr(config.data, name) for name in shaping.split()}
+    for source, own in mixture.by_source(config).items():
+        section = f"data.sources.{source}" if source else "data"
+        identity |= {f"{section}.{name}": getattr(own.data, name) for name in shaping.split()}
     return identity | {
         "model.lora_rank": config.model.lora_rank,
         "model.lora_alpha": config.model.lora_alpha,
@@ -295,23 +309,20 @@ def _fingerprint(models: Models, role: str) -> str:
 def _digests(config: Config, loaded: data.Data) -> dict[str, str]:
     digests = {
         file: hashlib.sha256(Path(file).expanduser().read_bytes()).hexdigest()
-        for file in _code_files(config, config.run.loop)
+        for file in _code_files(config, config.run.loop, config.data.curriculum or "")
     }
     return digests | ({} if loaded.val is None else {"data.val": loaded.val.fingerprint})
 
 
 def _code_files(config: Config, *more_specs: str) -> list[str]:
     """The user's Python files that workers import, and those of `more_specs`."""
-    algorithm, rollout = config.algorithm, config.rollout
-    specs = [
-        algorithm.loss,
-        algorithm.advantage,
-        *filter(None, (rollout.episode, rollout.environment, rollout.agent)),
-        *rollout.tools,
-        *more_specs,
-    ]
+    specs, of_rewards = [config.algorithm.loss, config.algorithm.advantage, *more_specs], []
+    for own in mixture.by_source(config).values():
+        rollout = own.rollout
+        specs += filter(None, (rollout.episode, rollout.environment, rollout.agent, *rollout.tools))
+        of_rewards += rewards.files(own.reward) if own.reward.function else []
     files = [file for spec in specs if (file := spec.rpartition(":")[0]).endswith(".py")]
-    return [*files, *(rewards.files(config.reward) if config.reward.function else [])]
+    return [*files, *of_rewards]
 
 
 def _files(config: Config, models: Models) -> list[str]:

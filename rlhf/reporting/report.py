@@ -29,6 +29,7 @@ HEADLINES = {
 SECTIONS = {
     "reward": "Reward",
     "val": "Validation",
+    "source": "Sources",
     "actor": "Actor",
     "critic": "Critic",
     "rollout": "Rollout",

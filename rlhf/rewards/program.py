@@ -4,11 +4,13 @@ import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from rlhf import gym
 from rlhf.config.inputs import RewardConfig
 from rlhf.errors import InputError
 from rlhf.plugins import load_function
 from rlhf.processes.worker import Failure, Worker
 from rlhf.rewards import answers, results
+from rlhf.rewards.reasoning import without_reasoning
 from rlhf.rewards.results import Outcome
 from rlhf.rewards.signatures import Reward, RewardCall
 from rlhf.rewards.specs import is_url, terms
@@ -55,9 +57,11 @@ class Rewards:
             from rlhf.rewards.maths import math
 
             return Reward(math)
+        if spec == gym.NAME:
+            return Reward(_by_gym)
         if ":" not in spec and spec not in ("exact", "gsm8k"):
             raise InputError(
-                f"reward.function={spec}: expected exact, gsm8k, math, file.py:name, "
+                f"reward.function={spec}: expected exact, gsm8k, math, {gym.NAME}, file.py:name, "
                 "module:name or a URL"
             )
         built_in = {"exact": answers.exact, "gsm8k": answers.gsm8k}
@@ -66,3 +70,11 @@ class Rewards:
     def _read(self, call: RewardCall, result: Any) -> list[Outcome]:
         may_abstain = self._rewards[call.reward].may_abstain
         return call.log.add_to(results.read(result, len(call.completions), may_abstain))
+
+
+def _by_gym(
+    turns: list[dict[str, Any]], prompt_text: str, completion: str, **columns: Any
+) -> float:
+    reply = turns[-1]["content"]
+    reply = without_reasoning(reply, prompt_text if reply == completion else "")
+    return gym.score(reply, columns.get(gym.NAME))

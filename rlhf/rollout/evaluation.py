@@ -43,7 +43,7 @@ def evaluate(
             kept += group
         groups.append([replace(sample, parts=()) for sample in group])  # This frees the payloads.
         rewards = [sample.reward for sample in group]
-        source = request.prompt.columns.get("data_source")
+        source = request.prompt.source or request.prompt.columns.get("data_source")
         for prefix in ["val", *[f"val/{source}"] * (source is not None)] if rewards else ():
             values[f"{prefix}/reward"].append(statistics.fmean(rewards))
             if size > 1:

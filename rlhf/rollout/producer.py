@@ -1,6 +1,7 @@
 """The one producer: draws prompts, keeps the replicas busy, and hands a step its groups."""
 
 import itertools
+import statistics
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
@@ -10,13 +11,17 @@ import numpy as np
 
 from rlhf import data
 from rlhf.algorithms.advantages import overlong_penalty
+from rlhf.config import mixture
 from rlhf.config.schema import Config
+from rlhf.errors import RunError
+from rlhf.rollout.curriculum import Curriculum
 from rlhf.rollout.pool import Job, Pool
 from rlhf.samples import Batch, Failed, GroupRequest, Prompt, Sampling
 from rlhf.sync.syncer import Counts
 
 MAX_BATCHES = 64
 """In a step. Each costs the driver a call to every rank, and more would gain no overlap."""
+MAX_RESTED = 100
 MAX_JOBS = 64
 """For one replica in a step. Beyond that, several groups share a call, for the same reason."""
 
@@ -77,18 +82,25 @@ class Producer:
         self._running: set[Job] = set()
         self._ready: deque[Batch] = deque()
         self._refills = 0
+        self._curriculum = Curriculum(config) if config.data.curriculum else None
+        self._played: list[tuple[int, int, float]] = []
+        """What the curriculum learns at this step's end, so that no draw depends on timing."""
+        self._may_fail = any(own.rollout.played_by for own in mixture.by_source(config).values())
         self._version = 0
         """The weights' as this step began. A loop may update them before a refill is made."""
 
     def state_dict(self) -> dict[str, Any]:
-        return {"position": asdict(self.position)}
+        history = {"curriculum": self._curriculum.history} if self._curriculum else {}
+        return {"position": asdict(self.position), **history}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         ahead = {int(step): draws for step, draws in state["position"]["ahead"].items()}
         self.position = Position(state["position"]["drawn"], ahead)
+        if self._curriculum:
+            self._curriculum.history = state.get("curriculum", {})
 
     def begin_step(self) -> None:
-        self.generated = StepSamples(failed=[] if self.config.rollout.played_by else None)
+        self.generated = StepSamples(failed=[] if self._may_fail else None)
 
     def batches(self, step: int) -> Iterator[Batch]:
         """Whole, scored groups."""
@@ -110,6 +122,9 @@ class Producer:
             ready += group
             groups += 1
             tokens += sum(sample.length for sample in group) + group[0].prompt_length
+        if self._curriculum:
+            self._curriculum.record(self._played)
+            self._played = []
         if not self._overlap:
             self.pool.drain()
         if ready:
@@ -144,6 +159,9 @@ class Producer:
             generated.failed = (generated.failed or []) + job.failed
         for group in job.groups:
             generated.skipped += size - len(group)
+            if self._curriculum and group:
+                mean = statistics.fmean(sample.reward for sample in group)
+                self._played.append((*self._locate(group[0].group), mean))
             filtering = self.config.algorithm.max_refills is not None
             if filtering and len({sample.reward for sample in group}) <= 1:
                 generated.filtered.append(group)
@@ -166,8 +184,21 @@ class Producer:
             sample.reward += sample.scores["overlong"]
 
     def _draw(self, count: int) -> list[int]:
-        self.position.drawn += count
-        return list(range(self.position.drawn - count, self.position.drawn))
+        return [self._next_draw() for _ in range(count)]
+
+    def _next_draw(self) -> int:
+        """The draws that a curriculum refuses are passed over."""
+        for _ in range(MAX_RESTED * len(self.prompts)):
+            draw, self.position.drawn = self.position.drawn, self.position.drawn + 1
+            if self._curriculum is None:
+                return draw
+            epoch, row = self._locate(draw)
+            if self._curriculum.accepts(self.prompts[row], epoch, row):
+                return draw
+        raise RunError(f"data.curriculum has refused every prompt for {MAX_RESTED} epochs")
+
+    def _locate(self, draw: int) -> tuple[int, int]:
+        return self.prompts.locate(draw, self.config.run.seed, self.config.data.shuffle)
 
     def _submit(self, draws: list[int], steps_ahead: int) -> list[Job]:
         shares = deal(draws, len(self.pool.replicas))
@@ -176,7 +207,7 @@ class Producer:
 
     def _request(self, draw: int, steps_ahead: int) -> GroupRequest:
         config, rollout = self.config, self.config.rollout
-        epoch, row = data.locate(draw, len(self.prompts), config.run.seed, config.data.shuffle)
+        epoch, row = self._locate(draw)
         return GroupRequest(
             draw,
             self.prompts[row],

@@ -6,6 +6,7 @@ from typing import Any
 
 from rlhf.agents.player import Player, Shared
 from rlhf.agents.transcript import Transcript
+from rlhf.config import mixture
 from rlhf.config.schema import Config
 from rlhf.errors import InputError, RunError
 from rlhf.models import Source
@@ -31,10 +32,14 @@ class Replica(SyncedReplica):
     ) -> None:
         self.config, self.tokenizer = config, source.tokenizer()
         stop_tokens = source.stop_tokens(self.tokenizer)
-        self._player = Player(config, self.tokenizer, stop_tokens, source)
-        self._player.start(Shared(config.rollout, info.sharers, info.node))
-        self._scorer = Scorer(config, info, judges)
-        self._decoder = Decoder(self.tokenizer, config, stop_tokens, self._player.renderer.template)
+        self._players: dict[str, Player] = {}
+        self._scorers: dict[str, Scorer] = {}
+        shared = Shared(config.rollout, info.sharers, info.node)
+        for name, own in mixture.by_source(config).items():
+            player = self._players[name] = Player(own, self.tokenizer, stop_tokens, source)
+            player.start(shared)
+            self._scorers[name] = Scorer(own, info, judges)
+        self._decoder = Decoder(self.tokenizer, config, stop_tokens, player.renderer.template)
         self._failures = 0
         super().__init__(start_engine(EngineSetup(config, plan, source, stop_tokens)))
 
@@ -47,7 +52,7 @@ class Replica(SyncedReplica):
 
     async def _group(self, request: GroupRequest) -> tuple[list[Sample | Failed], Part]:
         version, prompt = await self._version_for(request), request.prompt
-        self._player.renderer.fill_in(prompt)
+        self._players[prompt.source].renderer.fill_in(prompt)
         ended = await asyncio.gather(*(self._play(request, i) for i in range(request.samples)))
         headers: list[Sample | Failed] = [one for one in ended if isinstance(one, Failed)]
         played = {index: one for index, one in enumerate(ended) if isinstance(one, Transcript)}
@@ -57,7 +62,11 @@ class Replica(SyncedReplica):
         for index, transcript in played.items():
             attempts[index][-1].turns = transcript.turns
         last = [own[-1] for own in attempts.values()]
-        scores = await self._scorer.score(prompt, last, contexts, version) if played else []
+        scores = (
+            await self._scorers[prompt.source].score(prompt, last, contexts, version)
+            if played
+            else []
+        )
         part = Part()
         for (index, transcript), score in zip(played.items(), scores, strict=True):
             if score is not None:
@@ -93,11 +102,12 @@ class Replica(SyncedReplica):
             finally:
                 self._in_flight -= 1
 
-        transcript = Transcript(self.config, request.prompt, complete, (*request.stream, index))
+        player = self._players[request.prompt.source]
+        transcript = Transcript(player.config, request.prompt, complete, (*request.stream, index))
         try:
-            await self._player.play(transcript)
+            await player.play(transcript)
         except Failure as failure:
-            message = f"{self._player.key} on {request.prompt.origin}: {failure}"
+            message = f"{player.key} on {request.prompt.origin}: {failure}"
             if self.config.reward.on_error == "stop":
                 raise RunError(
                     f"{message}\nSet reward.on_error=skip to leave such episodes out"
@@ -111,7 +121,7 @@ class Replica(SyncedReplica):
         images = request.prompt.image_tokens
         if images and all(images.find(own.context) is None for own in transcript.contexts):
             raise RunError(
-                f"{self._player.key} on {request.prompt.origin}: no context held the row's images. "
+                f"{player.key} on {request.prompt.origin}: no context held the row's images. "
                 "Start one from prompt.ids"
             )
         return transcript

@@ -18,6 +18,14 @@ def metrics(generated: StepSamples, version: int) -> dict[str, float]:
     """
     groups = [*by_group(generated.kept), *generated.filtered]
     found = describe(groups, generated.skipped, generated.failed)
+    by_source: dict[str, Batch] = defaultdict(list)
+    for group in filter(None, groups):
+        if source := generated.prompts[group[0].group].source:
+            by_source[f"source/{source}"] += group
+    for name, own in by_source.items():
+        found[f"{name}/samples"] = len(own)
+        found[f"{name}/reward"] = statistics.fmean(sample.reward for sample in own)
+        found[f"{name}/length_mean"] = statistics.fmean(sample.length for sample in own)
     if generated.filtered:
         found["rollout/filtered_groups"] = len(generated.filtered)
     if versions := [sample.version for group in groups for sample in group]:
@@ -94,5 +102,5 @@ def _texts(payload: Payload) -> dict[str, Any]:
 def _provenance(prompt: Prompt) -> dict[str, Any]:
     """An origin reads `FILE line N` or `FILE row N`."""
     file, _, number = prompt.origin.rsplit(" ", 2)
-    source = prompt.columns.get("data_source")
+    source = prompt.source or prompt.columns.get("data_source")
     return {"file": file, "row": int(number), "source": file if source is None else source}

@@ -76,3 +76,28 @@ def test_text_stays_text(start, made_up, visit):
     assert page.locator("figcaption span").last.inner_text() == SHOWN
     assert page.locator(".lane div").get_attribute("title") == f"{SHOWN}: 1s"
     assert SHOWN in page.locator("header").inner_text()
+
+
+def test_an_episode_is_shown_as_turns_and_failures_by_cause(start, made_up, visit, tmp_path):
+    call = {"type": "function", "function": {"name": "add", "arguments": {"a": HOSTILE}}}
+    asks = {"role": "assistant", "content": "", "reasoning_content": HOSTILE, "tool_calls": [call]}
+    result = {"role": "tool", "name": HOSTILE, "content": HOSTILE, "seconds": 2, "tokens": 0}
+    turns = [asks | {"seconds": 1, "tokens": 31}, result] * 10
+    reporter = start()
+    metrics, samples, spans = made_up(1)
+    reporter.failures(
+        1, [{"cause": cause, "error": HOSTILE} for cause in ("timeout", "raised") * 2]
+    )
+    reporter.step(metrics, [sample | {"turns": turns} for sample in samples], spans)
+    reporter.close()
+    start(first_step=2).close()  # A resume reads them back.
+
+    page = visit()
+    page.screenshot(path=tmp_path / "turns.png", full_page=True)
+    assert page.locator("script, img").count() == 0
+    shown = page.locator("article").first.locator(".turn").all_inner_texts()
+    assert len(shown) == 13 and "8 more turns" in shown[6]
+    assert all(text in shown[0] for text in ("1s", "31 trained tokens", SHOWN, '"name": "add"'))
+    assert "2s" in shown[1] and "trained" not in shown[1]
+    assert page.locator(".failure").first.inner_text().startswith("timeout: 2 episodes left out")
+    assert visit(width=400).evaluate("document.documentElement.scrollWidth") == 400

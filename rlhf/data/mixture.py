@@ -1,0 +1,62 @@
+"""Several sources' prompts as one set, from which each is drawn by its weight."""
+
+import bisect
+import hashlib
+import itertools
+
+import numpy as np
+
+from rlhf.data import order
+from rlhf.data.prompts import Data
+from rlhf.data.rows import Prompts
+from rlhf.errors import InputError
+from rlhf.samples import Prompt
+
+
+class Mixture(Prompts):
+    def __init__(self, parts: dict[str, Prompts], weights: list[float]) -> None:
+        self._parts, self._weights = list(parts.items()), weights
+        self._starts = [0, *itertools.accumulate(map(len, parts.values()))]
+        facts = (
+            [(name, part.fingerprint) for name, part in parts.items()],
+            list(map(float, weights)),
+        )
+        self.fingerprint = f"data.sources {hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}"
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: int) -> Prompt:
+        number = bisect.bisect_right(self._starts, index) - 1
+        name, part = self._parts[number]
+        prompt = part[index - self._starts[number]]
+        prompt.source = name
+        return prompt
+
+    def locate(self, draw: int, seed: int, shuffle: bool) -> tuple[int, int]:
+        """The epoch is the source's own."""
+        number, given = order.interleave(draw, self._weights)
+        epoch, row = self._parts[number][1].locate(given, seed, shuffle)
+        return epoch, self._starts[number] + row
+
+
+def mix(loaded: dict[str, Data], weights: list[float], sharing_val: list[str]) -> Data:
+    """Each source in `sharing_val` has loaded `data.val`, and keeps the rows that name it."""
+    if "" in loaded:
+        return loaded[""]
+    val = {name: data.val for name, data in loaded.items() if data.val is not None}
+    for name in sharing_val:
+        rows = [val[name][index] for index in range(len(val[name]))]
+        named = [str(row.columns.get("data_source")) for row in rows]
+        if strays := [row for row, own in zip(rows, named, strict=True) if own not in sharing_val]:
+            raise InputError(
+                f"{strays[0].origin}: with data.sources, a row of data.val needs a data_source of "
+                f"{' or '.join(sharing_val)}. Add that column, or give each source its own val"
+            )
+        val[name] = val[name].subset(np.array(named) == name)
+    return Data(
+        Mixture({name: data.train for name, data in loaded.items()}, weights),
+        Mixture(val, []) if val else None,
+        [f"{name}: {note}" for name, data in loaded.items() for note in data.notes],
+        has_images=any(data.has_images for data in loaded.values()),
+    )

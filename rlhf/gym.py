@@ -1,0 +1,56 @@
+"""Rows and scorers of reasoning-gym's tasks, named as `reasoning-gym:TASK?option=value&...`."""
+
+import functools
+import inspect
+import re
+from typing import Any
+from urllib.parse import parse_qsl
+
+import yaml
+
+from rlhf.errors import InputError
+from rlhf.plugins import require
+
+NAME = "reasoning-gym"
+_RUNS_CODE = re.compile(r"\b(eval|exec|parse_expr|sympify)\(")
+_VAL_SEED = 10**9
+"""A row is made from its seed plus its number, so near seeds would give the same rows."""
+
+
+def rows(spec: str, held_out: bool) -> list[dict[str, Any]]:
+    dataset = _dataset(spec, _VAL_SEED * held_out)
+    return [
+        {"prompt": entry["question"], "answer": entry["answer"], NAME: {"spec": spec, **entry}}
+        for entry in dataset
+    ]
+
+
+def score(reply: str, row: Any) -> float:
+    """By the task's own scorer, of the last <answer> tags' text, or else of the whole reply."""
+    if not row:
+        raise InputError(f"its rows must come from data.train={NAME}:TASK")
+    tagged = re.findall(r"(?s)<answer>(.*?)</answer>", reply)
+    return _dataset(row["spec"], 0).score_answer((tagged or [reply])[-1].strip(), row)
+
+
+@functools.cache
+def _dataset(spec: str, seed: int) -> Any:
+    require("reasoning_gym", spec, NAME)
+    import reasoning_gym
+
+    task, _, query = spec.removeprefix(f"{NAME}:").partition("?")
+    if task not in (known := sorted(reasoning_gym.factory.DATASETS.keys() - {"composite"})):
+        raise InputError(f"{spec}: the tasks are {', '.join(known)}")
+    try:
+        given = parse_qsl(query, strict_parsing=True)
+        options = {name: yaml.safe_load(value) for name, value in given}
+        allowed = options.pop("run_replies", False) is True
+        dataset = reasoning_gym.create_dataset(task, **{"size": 1000, "seed": seed} | options)
+    except (TypeError, ValueError, AssertionError, yaml.YAMLError) as error:
+        raise InputError(f"{spec}: {error}") from error
+    if _RUNS_CODE.search(inspect.getsource(dataset.score_answer)) and not allowed:
+        raise InputError(
+            f"{spec}: this task's scorer evaluates text as Python, so the model's replies could "
+            "run any code with your rights. Inside a sandbox, add the option run_replies=true"
+        )
+    return dataset

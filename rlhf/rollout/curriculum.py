@@ -1,0 +1,37 @@
+"""Decides from past rewards which of the drawn prompts are played."""
+
+import itertools
+from typing import Any
+
+from rlhf.config.schema import Config
+from rlhf.plugins import load_function, with_args
+from rlhf.samples import Prompt
+
+REMEMBERED = 8
+"""Of a row's groups."""
+
+
+def rest_solved(prompt: Prompt, rewards: list[float], rested: int) -> bool:
+    """A prompt sits out one epoch for each time in a row that all its samples were right."""
+    return rested >= len(list(itertools.takewhile(lambda reward: reward >= 1, rewards[::-1])))
+
+
+class Curriculum:
+    def __init__(self, config: Config) -> None:
+        hook = load_function(
+            str(config.data.curriculum), "data.curriculum", {"rest_solved": rest_solved}
+        )
+        self.hook = with_args(hook, config.args)
+        self.history: dict[str, Any] = {}
+        """By row: the last epoch in which it was played, and its groups' mean rewards."""
+
+    def accepts(self, prompt: Prompt, epoch: int, row: int) -> bool:
+        last, rewards = self.history.get(str(row), (-1, []))
+        return bool(self.hook(prompt, list(rewards), max(epoch - last - 1, 0)))
+
+    def record(self, played: list[tuple[int, int, float]]) -> None:
+        """Takes the epoch, row and mean reward of each of a step's groups."""
+        self.history = dict(self.history)  # A checkpoint may still hold the old one.
+        for epoch, row, mean in sorted(played):
+            _, rewards = self.history.get(str(row), (-1, []))
+            self.history[str(row)] = epoch, [*rewards, mean][-REMEMBERED:]

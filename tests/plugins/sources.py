@@ -1,0 +1,23 @@
+"""Rows, a reward and a curriculum for mixtures."""
+
+
+def rows(args):
+    for number in range(args.rows):
+        yield {"prompt": f"Row {number}", "answer": number}
+
+
+def solved_if_even(completion, answer, args):
+    return args.full if answer % 2 == 0 else sum(completion.encode()) % 7 / 10
+
+
+def broken():
+    yield {"prompt": "Fine"}
+    yield 1 / 0
+
+
+def texts():
+    yield "Hi"
+
+
+def never(prompt, rewards, rested):
+    return False
