@@ -2,10 +2,12 @@
 
 import dataclasses
 import numbers
+import os
 import random
 from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
+from urllib.parse import urlsplit
 
 import numpy as np
 
@@ -37,6 +39,10 @@ class UserCode:
         return [Trajectory(**fields | {"reward": _plain(fields["reward"])}) for fields in own]
 
     def agent(self, prompt: Prompt, base_url: str, api_key: str) -> Any:
+        host = str(urlsplit(base_url).hostname)
+        direct = (os.environ.get("no_proxy") or os.environ.get("NO_PROXY", "")).split(",")
+        if not {host, "*"} & set(direct):  # Or a client would send its requests to `http_proxy`.
+            os.environ["no_proxy"] = ",".join(filter(None, [*direct, host]))
         return _plain(_run(self._main, prompt, base_url, api_key))
 
     def tool(self, name: str, arguments: dict[str, Any]) -> str:

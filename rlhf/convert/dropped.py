@@ -4,7 +4,7 @@ import re
 
 UNKNOWN = "not known to the converter: check whether the run depends on it"
 _REASONS = {
-    r"multi_turn|\.agent\.|tool_(config_)?path": "see rollout.tools, rollout.environment and rollout.agent",
+    r"multi_turn|\.agent\.|tool_(config_)?path": "see rollout.tools and docs/agents.md",
     r"^data\.(image|video|audio)|multi_modal|vision|limit_images": "only text is supported",
     r"megatron|^model_engine$|(pipeline_model|expert|data)_parallel_size": (
         "there is FSDP2 or ZeRO for training, and tensor parallelism for engines"

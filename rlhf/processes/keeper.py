@@ -20,6 +20,8 @@ from typing import NoReturn
 
 import psutil
 
+GRACE_S = 4
+"""For code that was interrupted, to say where it was or to close what it holds."""
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _prctl = ctypes.CDLL(None).prctl
 
@@ -55,8 +57,11 @@ def kill_children(but: Container[int] = ()) -> None:
 
 
 def _keep(server: int) -> NoReturn:
+    hurry = threading.Event()
+
     def kill_when_input_closes() -> None:
-        os.read(0, 1)
+        if os.read(0, 1):
+            hurry.set()
         with contextlib.suppress(ProcessLookupError):
             os.kill(server, signal.SIGKILL)
 
@@ -64,5 +69,9 @@ def _keep(server: int) -> NoReturn:
     threading.Thread(target=kill_when_input_closes, daemon=True).start()
     while os.wait()[0] != server:
         pass
+    workers = [] if hurry.is_set() else psutil.Process().children()
+    for worker in workers:
+        os.kill(worker.pid, signal.SIGINT)
+    psutil.wait_procs(workers, GRACE_S)  # Each closes its environment, and ends.
     kill_children()
     os._exit(0)

@@ -15,12 +15,11 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
 from rlhf.errors import InputError
+from rlhf.processes.keeper import GRACE_S
 from rlhf.processes.worker import ASKED, OVERLAPPING, Failure
 
 _START_LIMIT_S = 600
 _STUCK_S = 60
-_GRACE_S = 4
-"""For code that was interrupted to say where it was."""
 
 
 class Clock:
@@ -100,7 +99,7 @@ class Process:
             return reply.result()
         self.sound = False
         self._signal(signal.SIGINT)
-        if not await Clock("", _GRACE_S).allows(reply):
+        if not await Clock("", GRACE_S).allows(reply):
             await self.kill()
         raise clock.failure(getattr(reply.result(), "where", ""))
 
@@ -196,7 +195,7 @@ class ForkServer:
         """End the server, and all below it."""
         if self.alive:
             self._child.send_signal(signal.SIGCONT)
-            self._child.communicate()  # This closes its input, which the keeper waits for.
+            self._child.communicate(b"!")  # The keeper waits for its input.
         if self._listener is None:
             self._socket.close()
 

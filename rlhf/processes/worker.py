@@ -74,6 +74,12 @@ class Worker:
         if overlapping:
             self._loop.add_reader(self._channel, self._take_in)
             self._loop.run_forever()
+        try:
+            self._serve_in_order()
+        finally:  # The parent is gone.
+            getattr(self._program, "close", lambda: None)()
+
+    def _serve_in_order(self) -> NoReturn:
         while True:
             number, method, args = self._channel.recv()
             if method == ASKED:  # Its call has ended without it.

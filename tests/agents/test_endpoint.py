@@ -1,5 +1,7 @@
 """Agents that use OpenAI's own client, against the endpoint."""
 
+import socket
+
 import plain
 import pytest
 import tiny
@@ -51,6 +53,14 @@ def test_what_is_not_served_gets_openais_errors_and_a_key_ends_with_its_episode(
     for transcript in play_all([["a"]] * 2, agent=f"{FILE}:refusals", concurrent_episodes=1):
         (context,) = transcript.contexts
         assert context.reward == expected | {"key": 401, "path": 404, "size": 413}
+
+
+def test_a_proxy_is_not_asked_for_the_endpoint(monkeypatch):
+    with socket.socket() as proxy:  # It does not listen, so it refuses.
+        proxy.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        monkeypatch.setenv("no_proxy", "elsewhere")
+        assert play("a", "b", agent=f"{FILE}:streaming").contexts
 
 
 def test_an_agent_that_never_asks_the_model_fails():

@@ -1,6 +1,7 @@
 """Environments in their own processes: turns, limits, failures and teardown."""
 
 import json
+import os
 import re
 import socket
 import subprocess
@@ -17,6 +18,13 @@ from rlhf.errors import InputError
 from rlhf.processes.worker import Failure
 
 FILE = f"{PLUGINS}/environments.py"
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
 
 
 def notes(log, kind):
@@ -66,6 +74,20 @@ def test_a_failure_names_its_cause_and_line_and_spares_the_neighbours(tmp_path):
     assert not any(psutil.pid_exists(n[-1]) for n in notes(log, "closed") + notes(log, "child"))
 
 
+@pytest.mark.slow
+def test_environments_are_closed_when_their_replica_is_killed(tmp_path):
+    log = tmp_path / "log"
+    script = (
+        "import os, scripted\n"
+        "def dying():\n    yield 'hi'\n    os.kill(os.getpid(), 9)\n"
+        f"scripted.play_all([dying()], environment='{FILE}:FragileByRow', "
+        f"columns={{'log': '{log}'}})"
+    )
+    path = {"PYTHONPATH": os.pathsep.join(sys.path)}
+    assert subprocess.run([sys.executable, "-c", script], env=os.environ | path).returncode == -9
+    wait_until(lambda: log.exists() and notes(log, "closed"))
+
+
 def test_a_process_is_reused_until_it_leaks(tmp_path):
     keys = {"environment": f"{FILE}:Fragile", "columns": {"log": str(tmp_path / "log")}}
     play_all([["fine"], ["raise"], ["leak"], ["fine"]], concurrent_episodes=1, **keys)
@@ -85,9 +107,7 @@ def test_a_file_is_imported_once_unless_that_leaves_something_open(tmp_path, ope
         f"import os\nPID, KEPT = os.getpid(), {opened}\nclass Game:\n"
         "    def __init__(self, prompt): pass\n    def step(self, reply): return '', PID, True"
     )
-    played = play_all(
-        [["a"]] * 3, environment=f"{tmp_path}/game.py:Game", wait_s=2 * (importers > 1)
-    )
+    played = play_all([["a"]] * 3, environment=f"{tmp_path}/game.py:Game")
     pids = {transcript.contexts[0].reward for transcript in played}
     assert (len(pids) > 1) == (importers > 1)
 
@@ -156,10 +176,7 @@ def test_2000_episodes_of_which_100_go_wrong(train, tmp_path):
     assert sorted(row["row"] - 1 for row in failed) == [n for n in range(500) if n % 25 < 4]
     assert "timeout: 40 episodes left out" in (result.folder / "report.html").read_text()
     pids = {note[-1] for note in notes(log, "closed") + notes(log, "child")}
-    deadline = time.monotonic() + 60
-    while any(map(psutil.pid_exists, pids)):
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
+    wait_until(lambda: not any(map(psutil.pid_exists, pids)))
 
 
 @pytest.mark.slow
