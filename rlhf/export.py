@@ -1,17 +1,18 @@
 """`python -m rlhf.export CHECKPOINT OUT`: a checkpoint's actor, in Hugging Face format."""
 
 import argparse
+import shutil
 import sys
-from collections.abc import Iterator
+import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
-from rlhf.checkpoints import export, shards, store
+from rlhf.checkpoints import companions, export, shards, store
 from rlhf.checkpoints.pieces import Piece, RankState
 from rlhf.errors import InputError, RunError
-from rlhf.launch import hub
+from rlhf.launch import adapters, hub
 from rlhf.models import DTYPES, Source, parts
 from rlhf.models.mapping import Mapping
 from rlhf.plugins import require
@@ -19,10 +20,20 @@ from rlhf.training.backends.hf import lora
 
 
 @torch.no_grad()
-def write(checkpoint: store.Checkpoint, out: Path, source: Source, dtype: str) -> None:
-    """The base model supplies the config, the tokenizer and, under LoRA, the frozen weights."""
+def write(checkpoint: store.Checkpoint, out: Path, base: Source, dtype: str, alone: bool) -> None:
+    """`base` supplies the config, the tokenizer and, under LoRA, the frozen weights.
+
+    On the hub, it is taken at the commit that the run trained from. `alone` is `--adapter`.
+    """
+    identity = checkpoint.state["identity"]
+    if alone and not identity["model.lora_rank"]:
+        raise InputError(f"--adapter: {checkpoint.folder} was trained without model.lora_rank")
+    source = base = replace(base, scores=identity["algorithm.name"] == "reward_model")
+    commit, earlier = identity.get(f"commit of {base.path}"), adapters.Adapter.at(base, identity)
+    if fetched := hub.Snapshot(base.key, base.path, commit) if commit else earlier:
+        source = replace(base, path=fetched.whole())
     source.config()
-    model, identity = source.load("fp32"), checkpoint.state["identity"]
+    model, template = source.load("fp32"), identity["data.chat_template"]
     mapping, sees = Mapping(source, model, DTYPES[dtype]), identity.get("model.train_vision", False)
     frozen = {} if sees else parts.towers(model)
     for tower in frozen.values():
@@ -36,24 +47,21 @@ def write(checkpoint: store.Checkpoint, out: Path, source: Source, dtype: str) -
     try:
         shards.load(checkpoint.files("actor"), state, frozen=tuple(f"model.{n}." for n in frozen))
     except InputError as error:
-        other = f"--model={source.path} is not the model of {checkpoint.folder}"
+        other = f"--model={base.path} is not the model of {checkpoint.folder}"
         raise InputError(f"{other}: {error}") from error
-    merger, whole = lora.Merger(model), model.state_dict()
-
-    def weights() -> Iterator[tuple[str, Tensor]]:
-        for group in mapping.groups:
-            yield from mapping.to_source(
-                group, [merger.merge(n, whole) for n in group.held.values()]
-            )
-
-    export.write(out, source, mapping, weights(), identity["data.chat_template"])
-
-
-def _base_model(checkpoint: store.Checkpoint) -> str:
-    """A hub model is taken at the commit that the run trained from."""
-    path = checkpoint.state["model"]
-    commit = checkpoint.state["identity"].get(f"commit of {path}")
-    return hub.Snapshot("--model", path, commit).whole() if commit else path
+    if not alone:
+        merger, whole = lora.Merger(model), model.state_dict()
+        weights = mapping.all_to_source(lambda name: merger.merge(name, whole))
+        return export.write(out, source, mapping, weights, template)
+    with tempfile.TemporaryDirectory() as scratch:  # A refusal leaves nothing half made.
+        adapters.save(model, lora.ADAPTER, folder := Path(scratch), base, commit, dtype)
+        if earlier:
+            replace(earlier, dtype=dtype).stack_under(folder)
+        companions.copy(source, folder, dtype, template)
+        (folder / "config.json").unlink()  # With it, the folder would pass for a whole model.
+        out.mkdir(parents=True, exist_ok=True)
+        for path in folder.iterdir():
+            shutil.move(path, out)
 
 
 def main(arguments: list[str]) -> int:
@@ -62,19 +70,15 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("out", type=Path, help="a new folder")
     parser.add_argument("--model", help="the base model, if it is not at the run's model.path")
     parser.add_argument("--dtype", choices=list(DTYPES), default="fp32")
+    parser.add_argument("--adapter", action="store_true", help="only the LoRA adapter, for peft")
     parser.add_argument("--trust-remote-code", action="store_true")
     given = parser.parse_args(arguments)
     try:
         if given.out.exists() and (given.out.is_file() or any(given.out.iterdir())):
             raise InputError(f"{given.out} is not empty: name a new folder")
         checkpoint = store.read(given.checkpoint.rstrip("/"))
-        path = given.model or _base_model(checkpoint)
-        write(
-            checkpoint,
-            given.out.resolve(),
-            Source("--model", path, given.trust_remote_code),
-            given.dtype,
-        )
+        base = Source("--model", given.model or checkpoint.state["model"], given.trust_remote_code)
+        write(checkpoint, given.out.resolve(), base, given.dtype, given.adapter)
     except (InputError, RunError, OSError, ImportError) as error:
         prefix = f"{given.checkpoint}: " if isinstance(error, RunError | ImportError) else ""
         print(f"error: {prefix}{error}", file=sys.stderr)

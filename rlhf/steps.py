@@ -10,6 +10,7 @@ from typing import Any
 from rlhf.checkpoints.progress import Phase, Progress
 from rlhf.checkpoints.saver import Saver
 from rlhf.checkpoints.store import Checkpoint
+from rlhf.config import mixture
 from rlhf.config.modes import has_reward
 from rlhf.config.schema import Config, RunConfig
 from rlhf.data import Prompts
@@ -188,7 +189,8 @@ class Steps:
         """Of what describes samples, nothing about a rollout or a reward that the run lacks."""
         if self._components.learner.algorithm.supervised:
             return {}
-        if has_reward(self._config) or self._config.algorithm.name != "distill":
+        rewarded = any(map(has_reward, mixture.by_source(self._config).values()))
+        if rewarded or self._config.algorithm.name != "distill":
             return metrics
         return {k: v for k, v in metrics.items() if not re.search(ABOUT_REWARDS, k)}
 

@@ -3,11 +3,14 @@
 import contextlib
 import importlib.util
 import os
+import tempfile
 
 from rlhf.runtime import connect, environment
 
 os.environ.pop("RAY_ADDRESS", None)
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
+ASSETS = tempfile.TemporaryDirectory(prefix="rlhf-assets-")  # For merged adapters.
+os.environ["HF_ASSETS_CACHE"] = ASSETS.name
 connect.prepare(None)  # Before anything imports Ray.
 
 import pytest  # noqa: E402

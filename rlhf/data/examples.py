@@ -31,10 +31,12 @@ class Example(Prompt):
     replies: list[list[Marked]] = field(default_factory=list)
     """The sequences of its one reply, or of the chosen and the rejected."""
 
-    def shown(self, tokenizer: Any) -> str:
-        """Its text, with the live tokens between double brackets."""
+    def shown(self, tokenizer: Any, scores: bool = False) -> str:
+        """Its text, with the live tokens between double brackets; or the one that is scored."""
         lines = []
         for ids, mask in itertools.chain(*self.replies):
+            if scores:
+                ids, mask = ids[:-1], mask[1:]
             runs = np.split(ids, np.flatnonzero(np.diff(mask)) + 1)
             texts = map(tokenizer.decode, runs)
             lines.append("".join(f"[[{t}]]" if n % 2 else t for n, t in enumerate(texts)))

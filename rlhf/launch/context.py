@@ -30,14 +30,17 @@ class Context:
     stop: StopSignal
     restarts: Restarts
     cleanup: ExitStack
-    _folders: dict[hub.Snapshot, dict[str, str]] = field(default_factory=dict)
+    _folders: dict[hub.Fetchable, dict[str, str]] = field(default_factory=dict)
     """Where a hub model lies on each node, by the node's id."""
 
     def create(self, group: WorkerGroup, members: list[WorkerInfo], *more: object) -> list[Call]:
-        """Build these ranks' workers. A model on the hub is first downloaded to their nodes."""
+        """Build these ranks' workers. A model on the hub is first fetched to their nodes."""
         role, models = "actor" if group.role == "rollout" else group.role, self.task.models
         sources = [models.sources[role]] * len(members)
-        if snapshot := models.snapshots.get(role):
+        snapshot: hub.Fetchable | None = models.snapshots.get(role)
+        if adapter := models.adapters.get(role):
+            snapshot = replace(adapter, dtype=self.plan.dtype)
+        if snapshot:
             sources = [replace(sources[0], path=p) for p in self._fetch(snapshot, group, members)]
         self.reporter.activity("starting workers")
         return [
@@ -46,7 +49,7 @@ class Context:
         ]
 
     def _fetch(
-        self, snapshot: hub.Snapshot, group: WorkerGroup, members: list[WorkerInfo]
+        self, snapshot: hub.Fetchable, group: WorkerGroup, members: list[WorkerInfo]
     ) -> list[str]:
         folders = self._folders.setdefault(snapshot, {})
         if lacking := {i.node_id: i.bundles[0] for i in members if i.node_id not in folders}:

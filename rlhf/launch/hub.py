@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import ray
 
@@ -27,6 +27,15 @@ def is_name(path: str) -> bool:
 
 def has_weights(folder: str) -> bool:
     return any(next(Path(folder).glob(pattern), None) for pattern in ("*.safetensors", "*.bin"))
+
+
+class Fetchable(Protocol):
+    """A model that each node makes a folder of: a `Snapshot`, or an `Adapter`."""
+
+    @property
+    def name(self) -> str: ...
+
+    def whole(self) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -81,7 +90,7 @@ class Snapshot:
 
 
 def download(
-    snapshot: Snapshot,
+    snapshot: Fetchable,
     bundles: dict[str, int],
     reservation: Reservation,
     environment: Environment,
@@ -107,6 +116,6 @@ def download(
     return folders
 
 
-def _on_node(snapshot: Snapshot, secrets: dict[str, str]) -> str:
+def _on_node(snapshot: Fetchable, secrets: dict[str, str]) -> str:
     os.environ.update(secrets)
     return snapshot.whole()

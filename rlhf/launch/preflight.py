@@ -23,6 +23,7 @@ from rlhf.data.turns import Marker
 from rlhf.errors import InputError
 from rlhf.feeds import replay
 from rlhf.launch import hub
+from rlhf.launch.adapters import CONFIG, Adapter
 from rlhf.models import Shape, Source
 from rlhf.planning.plan import Plan
 from rlhf.plugins import load_function, require, with_args
@@ -40,6 +41,8 @@ class Models:
     snapshots: dict[str, hub.Snapshot]
     """For the roles whose model is on the hub. Their sources hold no weights yet."""
     shapes: dict[str, Shape]
+    adapters: dict[str, Adapter]
+    """For the roles whose model is one. Nor do their sources, and `snapshots` has their bases."""
 
     def without_tokenizer(self) -> Source | None:
         files = "tokenizer*", "vocab*", "*.model", "*.tiktoken"
@@ -73,11 +76,16 @@ def describe_models(config: Config, say: Callable[[str], None], earlier: dict[st
     """`earlier` is the identity of the run to resume, if any. Hub models keep its commits."""
     sources = _sources(config)
     snapshots: dict[str, hub.Snapshot] = {}
+    adapters: dict[str, Adapter] = {}
     for source in dict.fromkeys(sources.values()):
-        if hub.is_name(source.path):
+        roles = [role for role in sources if sources[role] == source]
+        if adapter := Adapter.at(source, earlier):
+            adapters |= dict.fromkeys(roles, adapter)
+            snapshots |= dict.fromkeys(roles, adapter.snapshot) if adapter.snapshot else {}
+            sources |= dict.fromkeys(roles, replace(source, path=adapter.description()))
+        elif hub.is_name(source.path):
             commit = earlier.get(_commit_key(source.path))
             snapshot = hub.Snapshot.resolve(source.key, source.path, commit)
-            roles = [role for role in sources if sources[role] == source]
             snapshots |= dict.fromkeys(roles, snapshot)
             sources |= dict.fromkeys(roles, replace(source, path=snapshot.description()))
         elif config.run.dry and Path(source.path).is_dir() and not hub.has_weights(source.path):
@@ -87,7 +95,7 @@ def describe_models(config: Config, say: Callable[[str], None], earlier: dict[st
     shapes = {role: source.shape(KINDS[role]) for role, source in sources.items()}
     if sources["actor"].rope_override():
         say("The run's limits pass the model's original context, so LongRoPE's long factors hold")
-    return Models(sources, snapshots, shapes)
+    return Models(sources, snapshots, shapes, adapters)
 
 
 def has_other_commits(models: Models, earlier: dict[str, Any]) -> bool:
@@ -120,6 +128,8 @@ def check(config: Config, models: Models, say: Callable[[str], None]) -> Task:
         loaded, steps, preview = _check_prompts(config, models.sources["actor"], tokenizer, say)
     models = _with_images(config, models, loaded.has_images)
     template = data.Renderer(tokenizer, config.data).template
+    if config.data.raw and models.sources["actor"].scores:  # Its export must read plain text too.
+        template = ""
     identity = _identity(config, models, loaded) | {"data.chat_template": template}
     digests, files = _digests(config, loaded), _files(config, models)
     return Task(
@@ -163,11 +173,12 @@ def _check_examples(
     config: Config, source: Source, tokenizer: Any, say: Callable[[str], None]
 ) -> tuple[data.Data, int, str]:
     renderer, name = data.Renderer(tokenizer, config.data, None, source), config.algorithm.name
-    marker = Marker(renderer, source.stop_tokens(tokenizer), tokenizer.pad_token_id)
+    marker = Marker(renderer, source.stop_tokens(tokenizer), source.pad_token())
     loaded = examples.load(name, marker, config.run.seed, config.args)
     first = cast(examples.Example, (loaded.train or cast(data.Prompts, loaded.val))[0])
     preview = f"The first row ({first.origin}), with what is trained on in [[ ]]:"
-    return loaded, _steps(config, loaded, say), f"{preview}\n{first.shown(tokenizer)}"
+    preview += f"\n{first.shown(tokenizer, source.scores)}"
+    return loaded, _steps(config, loaded, say), preview
 
 
 def _steps(config: Config, loaded: data.Data, say: Callable[[str], None]) -> int:
@@ -235,6 +246,7 @@ def _sources(config: Config) -> dict[str, Source]:
             model.trust_remote_code,
             longest * (role != "reward"),
             model.processor_args,
+            scores=config.algorithm.name == "reward_model",
         )
         for role, path in paths.items()
     }
@@ -295,10 +307,17 @@ def _commit_key(name: str) -> str:
 
 def _fingerprint(models: Models, role: str) -> str:
     """A hub model is known by its name; a folder, which may move, by samples of its weights."""
-    if role in models.snapshots:
-        return models.snapshots[role].name
-    digest, path = hashlib.sha256(), models.sources[role].path
-    for file in sorted([*Path(path).glob("*.safetensors"), *Path(path).glob("*.bin")]):
+    adapter, snapshot = models.adapters.get(role), models.snapshots.get(role)
+    path = (adapter.base if adapter else models.sources[role]).path
+    whole = snapshot.name if snapshot else _sampled(path)
+    return f"{whole} and the adapter with {_sampled(adapter.name)}" if adapter else whole
+
+
+def _sampled(path: str) -> str:
+    digest = hashlib.sha256()
+    for file in sorted(
+        [*Path(path).glob("*.safetensors"), *Path(path).glob("*.bin"), *Path(path).glob(CONFIG)]
+    ):
         with file.open("rb") as weights:
             for part in range(16):
                 weights.seek(file.stat().st_size * part // 16)
@@ -327,7 +346,9 @@ def _code_files(config: Config, *more_specs: str) -> list[str]:
 
 def _files(config: Config, models: Models) -> list[str]:
     files = _code_files(config)
-    folders = [s.path for role, s in models.sources.items() if role not in models.snapshots]
+    bases = models.sources | {role: adapter.base for role, adapter in models.adapters.items()}
+    folders = [source.path for role, source in bases.items() if role not in models.snapshots]
+    folders += [adapter.name for adapter in models.adapters.values()]
     if (config.data.chat_template or "").endswith(".jinja"):
         files.append(str(config.data.chat_template))
     return [*files, *folders]

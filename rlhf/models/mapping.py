@@ -9,7 +9,7 @@ import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from rlhf.errors import RunError
-from rlhf.models.source import Source
+from rlhf.models.source import HEAD, Source
 
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
@@ -57,6 +57,7 @@ class Mapping:
         self._files = {name: file for file, header in headers.items() for name in header}
         self._stored = {name: t for header in headers.values() for name, t in header.items()}
         self._state = {name: t.to("meta") for name, t in model.state_dict().items()}
+        self._stored |= {HEAD: self._state[HEAD]} if source.scores else {}
         self.groups = self._group(model)
         self.tensors: dict[str, TensorSpec] = {}
         """The checkpoint's tensors that the model holds, in the order of `groups`."""
@@ -73,7 +74,7 @@ class Mapping:
         self.unheld = {
             name: TensorSpec(tuple(tensor.shape), tensor.dtype)
             for name, tensor in self._stored.items()
-            if name not in self.tensors
+            if name not in self.tensors and not source.scores
         }
         """The checkpoint's other tensors, such as a head that predicts several tokens."""
 
@@ -88,6 +89,11 @@ class Mapping:
                 source = source.to(tensor.device)
                 tensor = source.where(source.to(tensor.dtype) == tensor, tensor)
             yield name, tensor.to(self.tensors[name].dtype)
+
+    def all_to_source(self, whole: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """`whole` gives a parameter by its name."""
+        for group in self.groups:
+            yield from self.to_source(group, list(map(whole, group.held.values())))
 
     def converted(self, group: Group, tensors: list[Tensor]) -> Iterator[tuple[str, Tensor]]:
         """Only the names and the layout change."""

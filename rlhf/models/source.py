@@ -16,6 +16,8 @@ from rlhf.models.vision import Processor
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+HEAD = "score.weight"
+"""A sequence classifier's."""
 KINDS = {
     "policy": "AutoModelForCausalLM",
     "body": "AutoModel",
@@ -35,6 +37,8 @@ class Source:
     processor_args: dict[str, Any] = field(default_factory=dict, hash=False)
     images: bool = False
     """Whether the run's prompts have any."""
+    scores: bool = False
+    """Whether it is read as a sequence classifier with one output, whose head may be new."""
 
     def tokenizer(self) -> Any:
         self.config()
@@ -65,7 +69,7 @@ class Source:
         config = self.config()
         try:
             with torch.device("meta"):
-                return _auto_class(config, kind).from_config(
+                return _auto_class(config, kind, self.scores).from_config(
                     config, trust_remote_code=self.trust_remote_code
                 )
         except (ValueError, ImportError) as error:
@@ -83,7 +87,9 @@ class Source:
         if config.is_encoder_decoder or both_ways or getattr(text, "is_decoder", True) is False:
             raise self._refusal("it is no causal language model: its tokens see later ones")
         shape = describe(model, self.images)
-        if kind == "body":
+        if self.scores and not hasattr(model, "score"):
+            raise self._refusal("its sequence classifier has no linear head named score")
+        if kind == "body" or self.scores:
             return shape
         linear = isinstance(model.get_output_embeddings(), torch.nn.Linear)
         if not (linear and (rule := logit_rule(model))):
@@ -116,11 +122,16 @@ class Source:
         tokens = {tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])}
         return sorted(tokens - {None})
 
+    def pad_token(self) -> int | None:
+        """A classifier scores the last token that is not this one."""
+        own = getattr(self.config().get_text_config(), "pad_token_id", None)
+        return self.tokenizer().pad_token_id if own is None else own
+
     def load(self, dtype: str, kind: str = "policy") -> Any:
         """Load on the host, with dropout off. Weights stored as `dtype` stay memory-mapped."""
         config = self.config()
         capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-        model, report = _auto_class(config, kind).from_pretrained(
+        model, report = _auto_class(config, kind, self.scores).from_pretrained(
             self.path,
             config=config,
             attn_implementation="eager" if capped else None,  # The default one ignores the cap.
@@ -128,7 +139,7 @@ class Source:
             trust_remote_code=self.trust_remote_code,
             output_loading_info=True,
         )
-        if missing := sorted(report["missing_keys"]):
+        if missing := sorted(set(report["missing_keys"]) - ({HEAD} if self.scores else set())):
             raise ValueError(f"{self.key}={self.path} has no weights for {', '.join(missing[:5])}")
         return model.eval()
 
@@ -144,6 +155,10 @@ class Source:
         config = self._read(transformers.AutoConfig)
         if rope := self.longest and self.rope_override():
             config.get_text_config().rope_parameters = rope
+        if self.scores:
+            if "SequenceClassification" in str(config.architectures) and config.num_labels != 1:
+                raise self._refusal(f"it has {config.num_labels} labels, and a reward model has 1")
+            config.num_labels = 1
         return config
 
     def file(self, name: str) -> Path | None:
@@ -169,7 +184,8 @@ def _sees(config: Any) -> bool:
     return type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 
-def _auto_class(config: Any, kind: str) -> Any:
+def _auto_class(config: Any, kind: str, scores: bool) -> Any:
     """A model with a vision tower is loaded whole, since engines and exports need all of it."""
+    kind = "classifier" if scores else kind
     whole = kind == "policy" and _sees(config)
     return getattr(transformers, "AutoModelForImageTextToText" if whole else KINDS[kind])

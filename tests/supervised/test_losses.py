@@ -6,6 +6,7 @@ import plain_supervised as expected
 import pytest
 import stored
 import torch
+from transformers import AutoModelForSequenceClassification
 
 GRADIENT = ["actor.lr=0", "actor.betas=[0,0.999]", "actor.max_grad_norm=0", "run.steps=1"]
 """With these, the checkpoint's first moment is the gradient."""
@@ -63,9 +64,19 @@ def test_dpo(supervised, tiny_model, other_model, layout):
     compare(result, model, expected.dpo(model, plain.load(other_model), 0.05))
 
 
+@pytest.mark.parametrize("layout", layouts("one", "fsdp"))
+def test_reward_model(supervised, layout):
+    """With no learning, the export has the new head as it began."""
+    result = supervised("reward_model", *GRADIENT, *layout.split())
+    unpadded = {"pad_token_id": None}  # As in the source. A pad token's embedding gets no gradient.
+    model = AutoModelForSequenceClassification.from_pretrained(result.folder / "model", **unpadded)
+    compare(result, model, expected.reward_model(model))
+
+
 @pytest.mark.parametrize(
     ("algorithm", "more"),
     [
+        pytest.param("reward_model", "model.lora_rank=4", marks=pytest.mark.long),
         pytest.param("sft", "actor.backend=fsdp", marks=pytest.mark.long),
         pytest.param("dpo", "model.lora_rank=4", marks=pytest.mark.slow),
         pytest.param("dpo", TWO, marks=pytest.mark.long),

@@ -25,7 +25,7 @@ from rlhf.training.backends import (
     TrainBackend,
 )
 from rlhf.training.backends.hf import inputs, lora, self_check
-from rlhf.training.backends.hf.network import Network, Policy, ValueModel
+from rlhf.training.backends.hf.network import Classifier, Network, Policy, ValueModel
 from rlhf.training.backends.hf.sharding import FrozenSharding, Sharding, ShardingSetup, trainable
 from rlhf.training.backends.hf.whole import Whole
 from rlhf.training.stash import Stash
@@ -72,6 +72,8 @@ class HfBackend(TrainBackend):
         network: Network
         if spec.head == "value":
             network = ValueModel(model)
+        elif spec.source.scores:
+            network = Classifier(model)
         else:
             rule = self._shape.logit_rule
             network = Policy(model, config.rollout.temperature, rule, setup.plan.compile)

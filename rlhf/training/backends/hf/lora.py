@@ -20,7 +20,8 @@ def add(model: Any, rank: int, alpha: float | None, towers: bool = False) -> Non
     import peft
     from transformers.pytorch_utils import Conv1D
 
-    skipped = {model.get_output_embeddings()}
+    head = getattr(model, "score", None)
+    skipped = {model.get_output_embeddings(), head}
     skipped |= {m.out_proj for m in parts.mixers(model) if hasattr(m, "D")}
     if not towers:
         skipped |= {m for tower in parts.towers(model).values() for m in tower.modules()}
@@ -42,6 +43,8 @@ def add(model: Any, rank: int, alpha: float | None, towers: bool = False) -> Non
     for layer in _layers(model).values():
         layer.lora_A.to(model.dtype)
         layer.lora_B.to(model.dtype)
+    if head:  # A reward model's is trained whole.
+        head.requires_grad_(True)
     model.eval()
 
 

@@ -75,7 +75,8 @@ class Network(nn.Module):
         raise NotImplementedError
 
     def plain(self, inputs: Inputs, given: dict[str, Any]) -> Tensor:
-        raise NotImplementedError
+        hidden = self.model.base_model(**given)[0].flatten(0, 1)
+        return self.outputs(hidden[inputs.predictors], inputs.targets)[0]
 
 
 class Policy(Network):
@@ -99,6 +100,13 @@ class Policy(Network):
         return scaled.log_softmax(-1).gather(-1, inputs.targets[:, None])[:, 0]
 
 
+class Classifier(Network):
+    """Gives the score of the text before each live token."""
+
+    def outputs(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
+        return (self.model.score(hidden)[:, 0].float(),)
+
+
 class ValueModel(Network):
     """Gives the value of the state before each live token."""
 
@@ -111,7 +119,3 @@ class ValueModel(Network):
 
     def outputs(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
         return (self.value(hidden)[:, 0].float(),)
-
-    def plain(self, inputs: Inputs, given: dict[str, Any]) -> Tensor:
-        hidden = self.model(**given)[0].flatten(0, 1)
-        return self.outputs(hidden[inputs.predictors], inputs.targets)[0]

@@ -1,0 +1,159 @@
+"""A LoRA adapter's folder as a model: each node merges it into its base once, and keeps that.
+
+Trainers and engines then read an ordinary model, and the adapter is part of the reference.
+"""
+
+import hashlib
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from rlhf.checkpoints import companions, export, tensor_files
+from rlhf.errors import InputError
+from rlhf.launch import hub
+from rlhf.models import DTYPES, Source
+from rlhf.models.mapping import Mapping
+from rlhf.models.source import HEAD
+from rlhf.plugins import require
+
+CONFIG = "adapter_config.json"
+
+
+@dataclass(frozen=True)
+class Adapter:
+    name: str
+    """Its folder."""
+    base: Source
+    snapshot: hub.Snapshot | None
+    """If the base is on the hub."""
+    dtype: str = "fp32"
+
+    @classmethod
+    def at(cls, source: Source, identity: dict[str, Any]) -> "Adapter | None":
+        """None if `source` is no adapter. A base on the hub keeps its commit in `identity`."""
+        if not (file := Path(source.path, CONFIG)).is_file():
+            return None
+        require("peft", f"The adapter at {source.key}", "lora")
+        try:
+            config = json.loads(file.read_bytes())
+            path, scores = config["base_model_name_or_path"], config.get("task_type") == "SEQ_CLS"
+            if config["peft_type"] != "LORA" or not path:
+                raise ValueError("it must be of a LoRA adapter, and name its base model")
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{source.key}: cannot read {file}: {error}") from error
+        base = Source(f"{file}: base_model_name_or_path", path, source.trust_remote_code)
+        commit = identity.get(f"commit of {path}") or config.get("revision")
+        snapshot = hub.Snapshot.resolve(base.key, path, commit) if hub.is_name(path) else None
+        return cls(str(file.parent.resolve()), replace(base, scores=scores), snapshot)
+
+    def description(self) -> str:
+        """A folder on this node with all but the weights. It is refused if it does not fit."""
+        base = replace(self.base, path=self.snapshot.description()) if self.snapshot else self.base
+        self._check(base.skeleton())
+        return self._kept(base, "description", lambda out: companions.copy(base, out, "float32"))
+
+    def whole(self) -> str:
+        """A folder on this node with the merged weights too."""
+        base = self._whole_base()
+
+        def merge(out: Path) -> None:
+            model = base.load(self.dtype)
+            mapping = Mapping(base, model, DTYPES[self.dtype])
+            merged = self._on(model).merge_and_unload().state_dict()
+            export.write(out, base, mapping, mapping.all_to_source(merged.__getitem__), None)
+
+        return self._kept(base, self.dtype, merge)
+
+    def stack_under(self, folder: Path) -> None:
+        """Make the adapter in `folder`, which was trained on top of this one, the sum of both."""
+        model = self._on(self._whole_base().load("fp32"))
+        later = json.loads((folder / CONFIG).read_bytes())
+        try:
+            if model.peft_config["default"].use_dora or later["modules_to_save"]:
+                raise ValueError("DoRA and reward models' heads do not add up")
+            model.load_adapter(str(folder), "later", torch_device="cpu")
+            model.add_weighted_adapter(["default", "later"], [1, 1], "both", "cat")
+        except ValueError as error:
+            raise InputError(f"--adapter cannot hold {self.name} too: {error}") from error
+        commit = self.snapshot.commit if self.snapshot else None
+        save(model.get_base_model(), "both", folder, self.base, commit, self.dtype)
+
+    def _whole_base(self) -> Source:
+        return replace(self.base, path=self.snapshot.whole()) if self.snapshot else self.base
+
+    def _on(self, model: Any) -> Any:
+        import peft
+
+        return peft.PeftModel.from_pretrained(model, self.name, torch_device="cpu")
+
+    def _check(self, skeleton: Any) -> None:
+        """peft would only warn of tensors that are missing, or merge into a tied one twice."""
+        import peft
+
+        ends = skeleton.get_input_embeddings(), skeleton.get_output_embeddings()
+        tied = ends[1] is not None and ends[0].weight is ends[1].weight
+        barred = [
+            f".{name}." for name, module in skeleton.named_modules() if tied and module in ends
+        ]
+        try:
+            if not hub.has_weights(self.name):
+                raise ValueError("the folder holds no weights")
+            model = peft.get_peft_model(skeleton, peft.LoraConfig.from_pretrained(self.name))
+            wanted = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+            held, known = peft.load_peft_weights(self.name, "cpu"), model.state_dict() | wanted
+            for name in sorted(held | wanted):
+                if name not in held or name not in known or held[name].shape != known[name].shape:
+                    raise ValueError(f"{name} is missing from one of them, or has another shape")
+                if any(part in name for part in barred):
+                    raise ValueError(f"{name} changes one side of tied embeddings")
+        except Exception as error:  # peft and safetensors raise many kinds.
+            raise InputError(
+                f"The adapter {self.name} does not fit {self.base.path}: {error}"
+            ) from error
+
+    def _kept(self, base: Source, kind: str, write: Callable[[Path], None]) -> str:
+        """What `write` makes, with the adapter's own tokenizer, in the Hugging Face cache."""
+        from huggingface_hub import cached_assets_path
+
+        files = [f.resolve() for folder in (self.name, base.path) for f in Path(folder).iterdir()]
+        stamps = sorted(
+            (str(f), f.stat().st_size, f.stat().st_mtime_ns) for f in files if f.is_file()
+        )
+        name = f"{kind}-{hashlib.sha256(repr(stamps).encode()).hexdigest()[:16]}"
+        if not (folder := cached_assets_path("rlhf", "merged") / name).exists():
+            (partial := folder.with_name(f".{name}-{secrets.token_hex(4)}")).mkdir()
+            try:
+                write(partial)
+                companions.take_tokenizer(Path(self.name), partial)
+                partial.rename(folder)
+            except OSError:
+                if not folder.exists():  # Otherwise another node with this cache was quicker.
+                    raise
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+        return str(folder)
+
+
+def save(model: Any, name: str, folder: Path, base: Source, commit: str | None, dtype: str) -> None:
+    """Write one of a model's adapters in peft's format. A reward model's head goes with it."""
+    import peft
+
+    tensors = peft.get_peft_model_state_dict(model, None, name, save_embedding_layers=False)
+    config = model.peft_config[name]
+    config.task_type, config.inference_mode = "SEQ_CLS" if base.scores else "CAUSAL_LM", True
+    config.base_model_name_or_path = (
+        base.path if hub.is_name(base.path) else os.path.abspath(base.path)
+    )
+    config.revision = commit
+    if base.scores:
+        config.modules_to_save, tensors[HEAD] = ["score"], model.score.weight
+    config.save_pretrained(str(folder))
+    tensors = {
+        f"base_model.model.{k}": t.to(DTYPES[dtype]).contiguous() for k, t in tensors.items()
+    }
+    tensor_files.write(tensors, folder / "adapter_model.safetensors")
