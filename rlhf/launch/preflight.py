@@ -158,12 +158,13 @@ def _check_prompts(
     for name, part in parts.items():
         own, renderer = configs[name], renderers[name]
         first = (part.val if part.val and only_evaluates(config) else part.train)[0]
+        converses = bool(own.rollout.played_by and not own.rollout.episode)
         renderer.fill_in(first)
         ids = first.image_tokens.collapsed(first.ids) if first.image_tokens else first.ids
         for prompt in (first, part.unanswered):
             if prompt is not None and own.reward.function is not None:
                 facts = tokenizer.eos_token or "", steps, own.rollout.gives_reward, own.args
-                rewards.check(own.reward, prompt, renderer.text(prompt.content), *facts)
+                rewards.check(own.reward, prompt, renderer.text(prompt.content), *facts, converses)
         heading = f"The first prompt ({first.origin}), with the answer {first.answer!r}:"
         previews.append(f"{heading}\n{tokenizer.decode(ids)}")
     return loaded, steps, "\n".join(previews)

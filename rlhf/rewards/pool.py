@@ -194,6 +194,7 @@ def check(
     steps: int = _FIRST_STEP.max_steps,
     episode: bool = False,
     args: dict[str, Any] | None = None,
+    converses: bool = False,
 ) -> None:
     """Try each function once, with the row's answer as the completion.
 
@@ -204,7 +205,7 @@ def check(
         return
     completion = "The answer is 1." if prompt.answer is None else str(prompt.answer)
     attempt = Attempt(prompt_text, completion, [0], lambda: prompt_text + completion + end_token)
-    attempt.turns = [{"role": "assistant", "content": completion}]
+    attempt.turns = [{"role": "assistant", "content": completion}] if converses else None
     pool = RewardPool(config, 1, args)
     try:
         [parts] = asyncio.run(pool._parts(prompt, [attempt], TrainerState(0, steps)))

@@ -67,12 +67,19 @@ def _native(call: RewardCall) -> Arguments:
     return named, call.columns
 
 
+def _extra_info(call: RewardCall, index: int) -> Any:
+    """verl's `num_turns` counts the prompt, the replies, and what comes between two replies."""
+    info = call.columns.get("extra_info") or {}
+    replies = sum(turn["role"] == "assistant" for turn in call.turns[index] or ())
+    return info | {"num_turns": 2 * replies} if replies and isinstance(info, dict) else info
+
+
 def _verl(call: RewardCall) -> Arguments:
     return call.columns, {
         "data_source": call.columns.get("data_source"),
         "solution_str": call.completions[0],
         "ground_truth": call.answer,
-        "extra_info": call.columns.get("extra_info") or {},
+        "extra_info": _extra_info(call, 0),
     }
 
 
@@ -82,7 +89,7 @@ def _verl_batch(call: RewardCall) -> Arguments:
         "data_sources": [one["data_source"]] * count,
         "solution_strs": call.completions,
         "ground_truths": [call.answer] * count,
-        "extra_infos": [copy.deepcopy(one["extra_info"]) for _ in range(count)],
+        "extra_infos": [copy.deepcopy(_extra_info(call, index)) for index in range(count)],
     }
 
 

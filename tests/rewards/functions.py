@@ -127,3 +127,15 @@ def opens_files(completion):
     for _ in range(int(completion)):
         os.open(os.devnull, os.O_RDONLY)
     return os.getpid()
+
+
+def verl_turns(solution_str, extra_info):
+    return extra_info["num_turns"]
+
+
+def trl_turns(completions):
+    return [float(messages[1]["content"]) for messages in completions]
+
+
+def native_turns(turns, args):
+    return len(turns) * args.factor

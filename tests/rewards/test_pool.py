@@ -275,3 +275,20 @@ def test_a_process_that_leaks_is_replaced_but_one_that_loads_something_once_is_n
 
     first, second, leaking, after = asyncio.run(run())
     assert first == second == leaking != after and gone(int(first))
+
+
+def test_each_convention_gets_a_conversation_in_its_own_way():
+    roles = "assistant", "tool", "tool", "assistant"
+    attempt = Attempt("Q?", "text", [5], turns=[{"role": role, "content": "7"} for role in roles])
+    names = [f"{FILE}:{name}_turns" for name in ("verl", "trl", "native")]
+
+    async def run():
+        pool = RewardPool(RewardConfig(function=names), 1, {"factor": 10})
+        try:
+            return await pool.score(
+                replace(ROW, content=[{"role": "user", "content": "Q?"}]), [attempt]
+            )
+        finally:
+            pool.close()
+
+    assert asyncio.run(run())[0].parts == {"verl_turns": 4, "trl_turns": 7, "native_turns": 40}
