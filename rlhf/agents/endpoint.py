@@ -77,10 +77,8 @@ class Session:
                 message["tool_calls"] = calls
             transcript.note(message, len(reply.ids))
             self._turns.append(_Turn([*said, _gist(message)], context, len(context.ids)))
-            message, self._calls = (
-                with_ids(message, self._calls),
-                self._calls + len(message.get("tool_calls", ())),
-            )
+            message = with_ids(message, self._calls)
+            self._calls += len(message.get("tool_calls", ()))
         self.empty_replies += not reply.ids
         return protocol.respond(request, message, reply.finish_reason, len(before), len(reply.ids))
 

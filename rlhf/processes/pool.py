@@ -172,6 +172,7 @@ class ForkServer:
         self._socket.sendall(len(setup).to_bytes(4) + setup)
         self._ended: dict[int, asyncio.Future[int]] = {}
         self._listener: asyncio.Task[None] | None = None
+        self.has_forked = False
 
     @property
     def alive(self) -> bool:
@@ -184,7 +185,9 @@ class ForkServer:
         channel, theirs = socket.socketpair()
         with theirs, contextlib.suppress(OSError):
             socket.send_fds(self._socket, [OVERLAPPING if overlapping else b"-"], [theirs.fileno()])
-        if await Clock("", _START_LIMIT_S).allows(self._forked) and self._forked.result():
+        limit = Clock("", _STUCK_S if self.has_forked else _START_LIMIT_S)
+        if await limit.allows(self._forked) and self._forked.result():
+            self.has_forked = True
             pid, ended = self._forked.result()
             return Process(self, pid, ended, channel)
         channel.close()
@@ -239,9 +242,10 @@ class ProcessPool:
         async with self._forking:
             if self._closed:
                 raise asyncio.CancelledError("the pool is closed")
-            if not self._server.alive:
+            process = await self._server.fork(overlapping) if self._server.alive else None
+            if process is None and self._server.has_forked:  # Something has killed or stopped it.
                 self._server = ForkServer(*self._setup)
-            process = await self._server.fork(overlapping)
+                process = await self._server.fork(overlapping)
         if process is None:
             raise InputError(f"{self._name}: importing it hung, or ended the process")
         try:

@@ -292,3 +292,15 @@ def test_each_convention_gets_a_conversation_in_its_own_way():
             pool.close()
 
     assert asyncio.run(run())[0].parts == {"verl_turns": 4, "trl_turns": 7, "native_turns": 40}
+
+
+def test_a_fork_server_that_was_killed_is_replaced():
+    async def run():
+        pool = RewardPool(RewardConfig(function=f"{FILE}:evaluate", on_error="skip"), 1)
+        try:
+            await pool.score(ROW, attempts("os.kill(os.getppid(), 9) or time.sleep(60)"))
+            return await pool.score(ROW, attempts("2"))
+        finally:
+            pool.close()
+
+    assert totals(asyncio.run(run())) == [2]
