@@ -23,7 +23,7 @@ def blocks(page, language):
 
 COMMANDS = [
     (page, arguments)
-    for page in PAGES
+    for page in sorted(set(PAGES) - {"tutorial.md"})  # Its own test runs its commands.
     for block in blocks(page, ("", "sh"))
     for arguments in re.findall(r"python -m rlhf\.train (.*)", block.replace("\\\n", " "))
 ]
@@ -37,6 +37,7 @@ def test_a_command_passes_every_check(page, arguments, tiny_model, tmp_path, mon
     for name in ("train", "test"):
         pq.write_table(table, f"{name}.parquet")
     Path("train.jsonl").write_text('{"question": "What is 1 + 1?", "answer": "2"}')
+    Path("pairs.jsonl").write_text('{"prompt": "What is 1 + 1?", "chosen": "2", "rejected": "3"}')
     Path("mine.yaml").write_text(blocks("recipes.md", ("yaml",))[0] + "  val: null\n")
     code = "\n".join(blocks(page, ("python",))) + "\ndef brevity(completion): return 0"
     for name in ("mine.py", "my_reward.py"):
