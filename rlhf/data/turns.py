@@ -42,7 +42,7 @@ class Marker:
                 continue
             asked = prompt if end == len(turns) - len(reply) else turns[:end]
             tokens, start = self._tokens(asked, turns[end : end + 1], tools)
-            ids = np.array(self._ended(tokens, start), np.int32)
+            ids = np.array(self._ended(tokens, start, turns[end]["content"]), np.int32)
             mask = np.arange(len(ids)) >= max(start, 1)
             if found and np.array_equal(ids[: (size := len(found[-1].ids))], found[-1].ids):
                 mask[:size] = found.pop().mask
@@ -77,22 +77,22 @@ class Marker:
         if split and not both.startswith(before):
             raise InputError(
                 f"the chat template asks for a reply with {before[-60:]!r}, but renders a written "
-                "one in another way. Set data.chat_template or data.chat_template_args"
+                "one in another way. Set data.chat_template; or, for replies with no reasoning, "
+                "try data.chat_template_args.enable_thinking=false"
             )
         own, ids = renderer.tokenize([before, both])
         return ids, _shared_length(own, ids)
 
-    def _ended(self, ids: list[int], start: int) -> list[int]:
-        """Up to the stop token that closes the turn. If there is none, the tokenizer's is added."""
-        tokenizer, end = self.renderer.tokenizer, None
-        for position in reversed(range(start, len(ids))):
-            if ids[position] in self.stop_tokens:
-                end = position + 1
-            elif tokenizer.decode(ids[position]).strip():
-                break
-        if end is None and tokenizer.eos_token_id is None:
+    def _ended(self, ids: list[int], start: int, content: str) -> list[int]:
+        """Up to the template's first stop token. If it has none, the tokenizer's is added."""
+        tokenizer = self.renderer.tokenizer
+        stops = [place for place in range(start, len(ids)) if ids[place] in self.stop_tokens]
+        said = tokenizer.encode(content, add_special_tokens=False, verbose=False)
+        if after := stops[sum(token in self.stop_tokens for token in said) :]:
+            return ids[: after[0] + 1]
+        if tokenizer.eos_token_id is None:
             raise InputError("the model's tokenizer has no eos_token to end the reply with")
-        return ids[:end] if end else [*ids, tokenizer.eos_token_id]
+        return ids if stops[-1:] == [len(ids) - 1] else [*ids, tokenizer.eos_token_id]
 
 
 def _shared_length(one: Any, other: Any) -> int:

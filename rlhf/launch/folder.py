@@ -22,7 +22,10 @@ from rlhf.reporting.records import write_whole
 from rlhf.runtime import environment, survey
 
 IDENTITY = "identity.json"
-OUTPUTS = ("config.yaml", "plan.json", "metrics.jsonl", "samples", "starts", "model", "report.html")
+OUTPUTS = (
+    *("config.yaml", "plan.json", "metrics.jsonl", "report.html"),
+    *("samples", "starts", "model", "rollouts", "profiles"),
+)
 
 
 def locate(config: Config, say: Callable[[str], None]) -> tuple[Config, Path]:

@@ -126,6 +126,8 @@ def check(config: Config, models: Models, say: Callable[[str], None]) -> Task:
         preview = f"{steps} steps would be replayed"
     else:
         loaded, steps, preview = _check_prompts(config, models.sources["actor"], tokenizer, say)
+    if any(step > steps for own in config.run.profile.values() for step in own):
+        raise InputError(f"run.profile names a step after the run's last, which is {steps}")
     models = _with_images(config, models, loaded.has_images)
     template = data.Renderer(tokenizer, config.data).template
     if config.data.raw and models.sources["actor"].scores:  # Its export must read plain text too.

@@ -18,7 +18,9 @@ class RewardModel:
         self._tokenizer = source.tokenizer()
         self._tokenizer.truncation_side = "left"  # The reply matters most.
         self._model = source.load(plan.dtype, "classifier").to(plan.device)
-        context = getattr(self._model.config, "max_position_embeddings", None) or math.inf
+        text = self._model.config.get_text_config()
+        self._pad = getattr(text, "pad_token_id", None)
+        context = getattr(text, "max_position_embeddings", None) or math.inf
         self._limit = int(min(context, self._tokenizer.model_max_length, 2**30))
         self._budget = plan.memory.micro_batch_tokens
 
@@ -26,7 +28,7 @@ class RewardModel:
     def score(self, prompt: str | Messages, completions: list[str]) -> list[float]:
         """The model's one logit; or, with two labels, the log-odds of the second."""
         rows = [self._encode(prompt, completion) for completion in completions]
-        pad = self._model.config.pad_token_id
+        pad = self._pad
         size = 1 if pad is None else max(self._budget // max(map(len, rows)), 1)
         scores = []
         for start in range(0, len(rows), size):

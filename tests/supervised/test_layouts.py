@@ -94,6 +94,12 @@ def test_all_assistant_turns_and_only_they_are_live(tmp_path_factory, turns):
         ({"prompt": [Q, A, Q], "completion": "B"}, {}, f"{ASKED}A<|end|>\n{ASKED}[[B<|end|>]]"),
         ({"messages": [Q, A | {"weight": 0}, Q, B]}, {}, f"{ASKED}A<|end|>\n{ASKED}[[B<|end|>]]"),
         ({"prompt": "Q", "completion": 42}, {"raw": True}, "Q[[42<|end|>]]"),
+        ({"prompt": "Q", "completion": "A<|end|>"}, {"raw": True}, "Q[[A<|end|>]]"),
+        (
+            {"messages": [Q, A]},
+            {"chat_template": tiny.CHAT_TEMPLATE.replace("add_generation_prompt", "true")},
+            f"{ASKED}[[A<|end|>]]",
+        ),
         ({"text": "Once upon"}, {}, "O[[nce upon<|end|>]]"),
         (
             {"q": "Q", "r": "A<|end|>B"},

@@ -86,7 +86,9 @@ def test_the_dry_run_calls_a_users_loss(small, tmp_path, capsys, body, message):
     assert main([*small, *dry]) == 2 and message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("override", ["run.profile.critic=[1]", "run.profile.actor=2"])
+@pytest.mark.parametrize(
+    "override", ["run.profile.critic=[1]", "run.profile.actor=2", "run.profile.actor=[3]"]
+)
 def test_a_trace_that_cannot_be_taken_is_refused(small, tmp_path, capsys, override):
     assert main([*small, override, f"run.dir={tmp_path}"]) == 2
-    assert override.partition("=")[0] in capsys.readouterr().err
+    assert "run.profile" in capsys.readouterr().err
