@@ -122,7 +122,7 @@ def main():
     parser.add_argument("data", help="GSM8K's training set as JSON Lines")
     parser.add_argument("overrides", nargs="*", help="for rlhf.train, such as algorithm=ppo")
     parser.add_argument("--workload", choices=list(WORKLOADS), default="standard")
-    parser.add_argument("--shape", choices=["0.5b", "1.5b", "7b"], default="1.5b")
+    parser.add_argument("--shape", choices=["0.5b", "1.5b", "7b", "experts"], default="1.5b")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--out", type=Path, default=Path("runs/benchmark"))

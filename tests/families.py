@@ -99,7 +99,7 @@ TOWERS = {
     "qwen3_5_moe": QWEN_TOWER,
     "qwen2_5_vl": QWEN_TOWER | {"fullatt_block_indexes": [1]},
     "qwen3_vl": QWEN_TOWER | {"deepstack_visual_indexes": [0]},
-    "idefics3": TOWER | {"image_size": 32, "patch_size": 8},
+    "idefics3": TOWER | {"image_size": 64, "patch_size": 32},
 }
 SPECIAL = {
     "qwen": {
@@ -140,7 +140,7 @@ def tokenizer(name):
 
 def processor_settings(name):
     if name == "idefics3":
-        sizes = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 32}}
+        sizes = {"size": {"longest_edge": 128}, "max_image_size": {"longest_edge": 128}}
         return "Idefics3", "Idefics3", sizes | {"do_image_splitting": False}, {"image_seq_len": 4}
     if name == "gemma3":
         return "Gemma3", "Gemma3", {"size": {"height": 56, "width": 56}}, {"image_seq_length": 4}

@@ -1,9 +1,11 @@
 """GRPO and PPO in one process, one sample at a time, with nothing from rlhf."""
 
+import io
 import statistics
 
 import torch
 import transformers
+from PIL import Image
 from transformers import AutoConfig, AutoModel
 
 
@@ -22,11 +24,30 @@ def contexts(model, sample):
         yield ids.long(), mask
 
 
+def seeing(model, ids, files):
+    """The logits, by `model.processor`. An image token beyond the images' own is read as text."""
+    pictures, token = [Image.open(io.BytesIO(file)) for file in files], model.config.image_token_id
+    text = model.processor.image_token * len(pictures)
+    given = dict(model.processor(text=[text], images=[pictures], return_tensors="pt"))
+    del given["attention_mask"]
+    placed = (ids == token) & ((ids == token).cumsum(0) <= (given.pop("input_ids") == token).sum())
+    given |= {key: placed[None].long() for key in given if key.endswith("token_type_ids")}
+    spare = min(set(range(1, 200)) - set(ids.tolist()))
+    table = model.get_input_embeddings()
+    with table.register_forward_pre_hook(lambda _, args: args[0].where(args[0] != spare, token)):
+        return model(input_ids=ids.where((ids != token) | placed, spare)[None], **given).logits
+
+
 def score(model, sample, temperature):
     """Log-prob and entropy at each token that the policy sampled, in any of its contexts."""
     chosen, entropies = [], []
     for ids, mask in contexts(model, sample):
-        logprobs = (model(ids[None]).logits[0, :-1] / temperature).log_softmax(-1)[mask[1:]]
+        logits = (
+            seeing(model, ids, sample["images"])
+            if sample.get("images")
+            else model(ids[None]).logits
+        )
+        logprobs = (logits[0, :-1] / temperature).log_softmax(-1)[mask[1:]]
         chosen.append(logprobs.gather(1, ids[mask][:, None])[:, 0])
         entropies.append(-(logprobs.exp() * logprobs).sum(1))
     return torch.cat(chosen), torch.cat(entropies)
@@ -46,7 +67,7 @@ def sample(model, prompt, limit, temperature, seed):
 
 
 def gradient_of(loss, parameters):
-    found = torch.autograd.grad(loss, list(parameters.values()))
+    found = torch.autograd.grad(loss, list(parameters.values()), materialize_grads=True)
     return dict(zip(parameters, found, strict=True))
 
 

@@ -1,5 +1,8 @@
 """Every small recipe trains as it is, with a tiny model in place of the real one."""
 
+import re
+
+import families
 import harness
 import nodes
 import pytest
@@ -8,13 +11,20 @@ from transformers import AutoModelForSequenceClassification
 
 from rlhf.config.compose import RECIPES, bundled_recipes
 
-FULL = [name for name in bundled_recipes() if name.endswith(("_gsm8k", "_7b"))]
+FULL = [name for name in bundled_recipes() if re.search(r"_gsm8k|_\d+b", name)]
 SMALL = sorted(set(bundled_recipes()) - {*FULL, "mixture"})
 ALSO_ASYNC = ["dapo", "ppo", "calculator", "best_of_n"]
 
 
 def run(tmp_path, tiny_model, name, *overrides):
     settings = [f"recipe={name}", f"model.path={tiny_model}", "run.steps=2", "data.val=null"]
+    if name == "vision":
+        settings += [
+            f"model.path={families.save(tmp_path / 'seer', 'idefics3')}",
+            "data.max_prompt_tokens=128",
+        ]
+    if re.search(r"_a\d+b", name):
+        settings.append(f"model.path={families.save(tmp_path / 'experts', 'qwen3_moe')}")
     if name == "sentiment":
         config = tiny.model(num_labels=2).config
         AutoModelForSequenceClassification.from_config(config).save_pretrained(tmp_path / "judge")

@@ -10,6 +10,7 @@ import numpy as np
 
 from rlhf.config.inputs import DataConfig
 from rlhf.data import holdout, sources, unread
+from rlhf.data.images import MARK
 from rlhf.data.lengths import Gauge
 from rlhf.data.render import Renderer
 from rlhf.data.rows import Prompts, Rows
@@ -180,5 +181,5 @@ def _check_cuts(source: Rows, renderer: Renderer, rows: list[int]) -> None:
 
 
 def _is_rendered(prompt: Prompt, renderer: Renderer) -> bool:
-    tokens = renderer.tokenizer.all_special_tokens
+    tokens = set(renderer.tokenizer.all_special_tokens) - {MARK}
     return isinstance(prompt.content, str) and any(token in prompt.content for token in tokens)

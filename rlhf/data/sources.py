@@ -11,6 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from PIL import Image
 
 from rlhf import gym
 from rlhf.config.inputs import DataConfig
@@ -91,14 +92,22 @@ def _read_function(spec: str, key: str, args: dict[str, Any]) -> tuple[Table, by
     try:
         return Table(spec, rows), _digest(rows)
     except TypeError as error:
-        raise InputError(f"{key}={spec}: {error}. Yield only what JSON can hold") from error
+        raise InputError(
+            f"{key}={spec}: {error}. Yield only images, and what JSON can hold"
+        ) from error
 
 
 def _digest(values: list[Any]) -> bytes:
     digest = hashlib.sha256()
     for value in values:
-        digest.update(json.dumps(value).encode())
+        digest.update(json.dumps(value, default=_image_digest).encode())
     return digest.digest()
+
+
+def _image_digest(value: Any) -> str:
+    if not isinstance(value, bytes | Image.Image):
+        raise TypeError(f"a {type(value).__name__} is not JSON")
+    return hashlib.sha256(value if isinstance(value, bytes) else value.tobytes()).hexdigest()
 
 
 def _reader(path: Path) -> Callable[[str, DataConfig], Table] | None:

@@ -34,7 +34,13 @@ def logit_rule(skeleton: Any) -> LogitRule | None:
     try:
         logits = skeleton(input_ids=torch.zeros(1, 1, dtype=torch.long)).logits.double()
         slope, limit = (logits / raw)[0, 0, :2].tolist()
-    except (RuntimeError, TypeError, ValueError, AttributeError):  # A further layer, say.
+    except (
+        RuntimeError,
+        TypeError,
+        ValueError,
+        AttributeError,
+        IndexError,
+    ):  # A further layer, say.
         return None
     rule = LogitRule(float(f"{slope:.7g}"), limit * 2**40 if limit < slope / 2 else None)
     return rule if torch.allclose(rule(raw), logits, 1e-5, 1e-9) else None

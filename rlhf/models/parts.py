@@ -52,9 +52,17 @@ def routed_blocks(model: nn.Module) -> dict[int, tuple[nn.Module, int]]:
     found = {}
     for name, stack in experts(model).items():
         block = model.get_submodule(name.replace(".base_layer", "").rpartition(".")[0])
-        if any("topk(" in inspect.getsource(type(m)) for m in (block, *block.children())):
+        if any(mentions(module, "topk") for module in (block, *block.children())):
             found[int(re.findall(r"\.(\d+)\.", name)[0])] = block, stack.num_experts
     return found
+
+
+def mentions(module: nn.Module, name: str) -> bool:
+    """Whether the code that runs in a pass of this module uses that name."""
+    members = vars(type(module)).items()
+    methods = [value for key, value in members if inspect.isfunction(value) and key != "__init__"]
+    codes = (inspect.unwrap(method).__code__ for method in methods)
+    return any(name in (*code.co_names, *code.co_consts) for code in codes)
 
 
 def _is_required(parameter: inspect.Parameter) -> bool:

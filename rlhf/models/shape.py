@@ -1,6 +1,7 @@
 """What planning and training need to know of a model. It is read from one without weights."""
 
 import inspect
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -140,16 +141,21 @@ def _experts(model: Any) -> Experts | None:
 
 def _why_padded(model: Any, kinds: list[str], images: bool) -> str | None:
     """Packing needs every way from one token to another to be one that it can cut."""
-    decoder, mixers = model.get_decoder(), parts.mixers(model)
+    text, decoder, mixers = model.config.get_text_config(), model.get_decoder(), parts.mixers(model)
     if unknown := sorted(set(kinds) - ATTENTION - RECURRENT - BY_TOKEN):
         return f"it has layers of the kind {unknown[0]}"
-    if not (decoder._supports_flash_attn and decoder._can_set_attn_implementation()):
+    code = vars(sys.modules[type(decoder).__module__])
+    windowed = "sliding_attention" in kinds or (not kinds and _most(text, "sliding_window"))
+    attentions = [m for m in decoder.modules() if type(m).__name__.endswith("Attention")]
+    told = any(parts.mentions(module, "sliding_window") for module in attentions)
+    masked = windowed and "create_sliding_window_causal_mask" in code and not told
+    if masked or not (decoder._supports_flash_attn and "ALL_ATTENTION_FUNCTIONS" in code):
         return "its attention needs a mask of its own"
     known = {module for mixer in mixers for module in mixer.modules()}
     strays = [m for m in decoder.modules() if isinstance(m, nn.Conv1d) and m not in known]
     if strays or sum(kind in RECURRENT for kind in kinds) > len(mixers):
         return "its recurrent state cannot be reset between samples"
-    both_ways = getattr(model.config.get_text_config(), "use_bidirectional_attention", None)
+    both_ways = getattr(text, "use_bidirectional_attention", None)
     if images and (both_ways or "token_type_ids" in inspect.signature(model.forward).parameters):
         return "the tokens of an image attend to each other both ways"
     return None

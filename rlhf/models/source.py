@@ -1,5 +1,6 @@
 """Reads a Hugging Face model: its description without weights, and the weights themselves."""
 
+import inspect
 import json
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -56,13 +57,19 @@ class Source:
         settings = [json.loads(file.read_bytes()) for file in files if file]
         if not self.sees() or not settings:
             raise self._refusal(f"it reads no images, or has no {PROCESSOR_FILES[0]}")
-        known = vars(self._read(transformers.AutoImageProcessor)).keys()
-        if unknown := sorted(self.processor_args.keys() - known - {"min_pixels", "max_pixels"}):
-            raise InputError(f"model.processor_args: the image processor has no {unknown[0]}")
         named = next(filter(None, (own.get("processor_class") for own in settings)), "")
         kind = getattr(transformers, named, None) or transformers.PROCESSOR_MAPPING[type(config)]
         images = self._read(transformers.AutoImageProcessor, **self.processor_args)
-        return Processor(kind, settings[-1], images, self.tokenizer(), config.image_token_id)
+        known = {*images.valid_kwargs.__annotations__, *inspect.signature(kind).parameters}
+        if unknown := sorted(self.processor_args.keys() - known):
+            raise InputError(f"model.processor_args: the model's processor has no {unknown[0]}")
+        return Processor(
+            kind,
+            settings[-1] | self.processor_args,
+            images,
+            self.tokenizer(),
+            config.image_token_id,
+        )
 
     def skeleton(self, kind: str = "policy") -> Any:
         """The model without weights."""
@@ -84,8 +91,12 @@ class Source:
         if getattr(config, "quantization_config", None) or hasattr(text, "quantization_config"):
             raise self._refusal("its weights are quantised. Use the model's bf16 release")
         both_ways = getattr(text, "use_bidirectional_attention", None) in (True, "all")
-        if config.is_encoder_decoder or both_ways or getattr(text, "is_decoder", True) is False:
+        causal = {m.is_causal for m in model.get_decoder().modules() if hasattr(m, "is_causal")}
+        if config.is_encoder_decoder or both_ways or causal == {False}:
             raise self._refusal("it is no causal language model: its tokens see later ones")
+        stack = isinstance(model.get_decoder(), transformers.PreTrainedModel)
+        if not (stack and hasattr(text, "num_hidden_layers")):
+            raise self._refusal("it is not one stack of layers under an output layer")
         shape = describe(model, self.images)
         if self.scores and not hasattr(model, "score"):
             raise self._refusal("its sequence classifier has no linear head named score")

@@ -1,5 +1,6 @@
 """Turns images into a model's tokens and inputs, in one way for the engine and the trainer."""
 
+import base64
 import functools
 import inspect
 import io
@@ -30,6 +31,13 @@ def decode(file: bytes) -> Image.Image:
 def encode(image: Image.Image) -> bytes:
     image.save(file := io.BytesIO(), "PNG")
     return file.getvalue()
+
+
+def thumbnail(file: bytes) -> str:
+    """A small copy, as a URL that holds it."""
+    (image := decode(file)).thumbnail((192, 192))
+    image.save(small := io.BytesIO(), "JPEG")
+    return f"data:image/jpeg;base64,{base64.b64encode(small.getvalue()).decode()}"
 
 
 class Processor:

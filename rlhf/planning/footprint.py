@@ -20,7 +20,7 @@ REDUCE_BUCKET = 10**8
 PREFILL_TOKENS = 8192
 """Tokens that an engine reads at once."""
 ENGINE_GRAPHS = 0.6 * GIB
-MIXER = 100
+MIXER = 120
 """Bytes for each number that a recurrent mixer puts out, while it is recomputed in plain torch."""
 SLACK = 1.04
 """The allocator's pages that tensors fill only in part."""

@@ -1,5 +1,6 @@
 """Holds the run's settings against what its models are."""
 
+from rlhf.config.modes import PAIRED
 from rlhf.config.schema import Config
 from rlhf.errors import InputError
 from rlhf.models import Shape
@@ -26,6 +27,8 @@ def check(config: Config, shapes: dict[str, Shape]) -> None:
     for key, value in for_experts.items():
         if value and not (shape.experts and shape.experts.routed_layers):
             raise InputError(f"{key} needs a model whose routers choose the top experts. Unset it")
+    if config.algorithm.router_loss_coef and config.algorithm.name in PAIRED:
+        raise InputError("algorithm.router_loss_coef is a loss on tokens, not on pairs. Unset it")
     if config.rollout.expert_parallel and shape.experts and shape.experts.count % size:
         raise InputError(
             f"rollout.expert_parallel: rollout.tensor_parallel={size} does not divide the model's "

@@ -20,6 +20,7 @@ class Group:
     size: int
     replies: list[Record]
     """Best first; of a large group, the best and the worst."""
+    images: list[str]
 
 
 def pick_groups(samples: list[Record]) -> list[Group]:
@@ -47,7 +48,8 @@ def _shown(group: list[Record]) -> Group:
     note = f"{first['file']}, row {first['row']}" if "file" in first else ""
     if first.get("answer") is not None:
         note += f" · answer: {_excerpt(first['answer'])}"
-    return Group(_excerpt(first.get("prompt", "")), note, len(group), replies)
+    images = [url for sample in group for url in sample.get("images", ())]
+    return Group(_excerpt(first.get("prompt", "")), note, len(group), replies, images)
 
 
 def _turns(sample: Record) -> list[Record]:

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 from typing import Any
 
+from rlhf.models.vision import thumbnail
 from rlhf.payloads import fetch
 from rlhf.rollout.producer import StepSamples
 from rlhf.samples import Batch, Failed, Payload, Prompt, by_group, sequences_of
@@ -69,11 +70,14 @@ def rows(samples: Batch, prompts: dict[int, Prompt], trained: bool = True) -> li
     sequences = sequences_of([replace(sample, parts=sample.parts[:1]) for sample in samples])
     texts = map(_texts, fetch(sequences))
     contexts = [[next(texts) for _ in sample.sizes] for sample in samples]
+    firsts = {sample.group: sample for sample in reversed(samples)}
+    shown = {s.id: prompts[s.group].images for s in firsts.values() if prompts[s.group].images}
     return [
         {
             "group": sample.group,
             **_provenance(prompts[sample.group]),
             **last,
+            **({"images": list(map(thumbnail, shown[sample.id]))} if sample.id in shown else {}),
             **({"earlier": earlier} if earlier else {}),
             "answer": prompts[sample.group].answer,
             "reward": sample.reward,

@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import io
 from types import SimpleNamespace
 
 import families
@@ -11,7 +10,6 @@ import plain
 import pytest
 import torch
 import torch.distributed as dist
-from PIL import Image
 from safetensors.torch import load_file
 
 from rlhf.config.schema import Config
@@ -113,7 +111,11 @@ def assert_as_plain(backend, batch, model, scored, engine_too=True):
 
 
 def scorer(model):
-    return lambda payload: plain.score(model, payload, TEMPERATURE)[0]
+    def scored(payload):
+        images = payload["images"].files if "images" in payload else ()
+        return plain.score(model, payload | {"images": images}, TEMPERATURE)[0]
+
+    return scored
 
 
 @pytest.mark.parametrize("name", cases(families.FAMILIES, ONE_FOR_EACH_TRAIT))
@@ -134,26 +136,6 @@ def test_a_family_samples_trains_and_syncs_as_plain_transformers_has_it(tmp_path
     )
 
 
-def with_images(model, processor, payload):
-    """The model's own pass, which counts image tokens: one beyond the images is read as text."""
-    ids, mask = torch.tensor(payload["ids"]).long(), torch.tensor(payload["mask"])
-    if "images" not in payload:
-        return plain.score(model, payload, TEMPERATURE)[0]
-    pictures = [Image.open(io.BytesIO(file)) for file in payload["images"].files]
-    given = dict(
-        processor.own(text=[processor.mark * len(pictures)], images=[pictures], return_tensors="pt")
-    )
-    del given["attention_mask"]
-    placed = (ids == 258) & ((ids == 258).cumsum(0) <= (given.pop("input_ids") == 258).sum())
-    given |= {key: placed[None].long() for key in given if key.endswith("token_type_ids")}
-    spare, table = 279, model.get_input_embeddings()
-    swap = table.register_forward_pre_hook(lambda _, args: args[0].where(args[0] != spare, 258))
-    assert spare not in ids
-    logits = model(input_ids=ids.where((ids != 258) | placed, spare)[None], **given).logits[0, :-1]
-    swap.remove()
-    return (logits / TEMPERATURE).log_softmax(-1)[mask[1:]].gather(1, ids[mask][:, None])[:, 0]
-
-
 @pytest.mark.parametrize("name", cases(families.TOWERS, "gemma3 qwen3_5 idefics3"))
 def test_images_reach_engine_and_trainer_as_they_reach_the_model_itself(tmp_path, name):
     source = Source("model.path", families.save(tmp_path, name), images=True)
@@ -168,9 +150,8 @@ def test_images_reach_engine_and_trainer_as_they_reach_the_model_itself(tmp_path
     assert (backend.coordinates.why_padded is not None) == (name == "gemma3")
     batch, model = play(source, engine_of(source), prompts), plain.load(source.path)
     assert prompts[0].ids == prompts[1].ids
-    assert_as_plain(
-        backend, batch, model, functools.partial(with_images, model, source.processor())
-    )
+    model.processor = source.processor().own
+    assert_as_plain(backend, batch, model, scorer(model))
 
 
 def forced_pass(model, payload, kind):

@@ -93,11 +93,14 @@ def test_host_memory_counts_what_sleep_swaps_out():
 
 
 @pytest.mark.parametrize(
-    ("kind", "adapters"), [("llama", 0), ("llama", 8), ("qwen3", 0), ("gemma3_text", 0)]
+    ("kind", "adapters"),
+    [("llama", 0), ("llama", 8), ("qwen3", 0), ("gemma3_text", 0), ("qwen3_moe", 0)],
 )
 def test_the_estimate_covers_what_a_layer_keeps_for_the_backward_pass(tmp_path, kind, adapters):
     def kept(layers):
-        model = tiny.model(kind, num_hidden_layers=layers).bfloat16()
+        experts = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 96}
+        more = experts if kind == "qwen3_moe" else {}
+        model = tiny.model(kind, num_hidden_layers=layers, **more).bfloat16()
         model.config.save_pretrained(tmp_path)
         if adapters:
             lora.add(model, adapters, None)

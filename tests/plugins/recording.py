@@ -38,12 +38,14 @@ def set_budget(run, tokens):
 
 def surplus_bytes(payload):
     """What a sample serialises to beyond its own numbers. A slice must not bring its parent."""
-    arrays = [value for value in payload.values() if not isinstance(value, str)]
+    arrays = [value for value in payload.values() if hasattr(value, "nbytes")]
     return max(len(pickle.dumps(array)) - array.nbytes for array in arrays)
 
 
 def tokens(payload):
-    return {name: payload[name].tolist() for name in ("ids", "mask")}
+    return {name: payload[name].tolist() for name in ("ids", "mask")} | {
+        "images": list(payload["images"].files) if "images" in payload else []
+    }
 
 
 def gradients(run):

@@ -141,7 +141,7 @@ class HfBackend(TrainBackend):
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """Parameters are gathered a bucket's worth at a time."""
         mapping, merger = self.mapping, self._merger
-        buffers = dict(self.network.model.named_buffers())
+        buffers = dict(self.network.model.named_buffers(remove_duplicate=False))
         sizes = {
             number: sum(mapping.tensors[name].size for name in group.stored.values())
             for number, group in enumerate(mapping.groups)

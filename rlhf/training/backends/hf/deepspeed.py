@@ -46,6 +46,7 @@ class Trainer:
             whole = [m for m in network.modules() if hasattr(m, "parameter_name")]
             for module in (*whole, *parts.mixers(network.model)):
                 deepspeed.utils.set_z3_leaf_module(module, True)
+                module.register_forward_pre_hook(_with_tracked_input, with_kwargs=True)
             deepspeed.zero.Init(module=network, config_dict_or_path=config)
             for buffer in network.buffers():
                 buffer.data = buffer.data.to(setup.device)
@@ -146,6 +147,15 @@ class Trainer:
     def optimizer_memory(self) -> list[Tensor]:
         gradients = [self._zero.grad_partitions_flat_buffer] if self._sharded else []
         return [*self._masters, *moments(self._adam), *gradients]
+
+
+def _with_tracked_input(_: Any, args: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """ZeRO 3 lets go of a leaf module when its positional inputs have their gradients.
+
+    If none needs one, it does so before the module's backward pass.
+    """
+    hidden, *rest = args or [options.pop("hidden_states")]
+    return (hidden if hidden.requires_grad else hidden.detach().requires_grad_(), *rest), options
 
 
 def _config(setup: ShardingSetup, trained: int) -> dict[str, Any]:

@@ -1,0 +1,25 @@
+# DAPO for a dense 32B model, for four nodes of eight 80 GiB GPUs. Needs the vllm, hub and math extras.
+algorithm:
+  name: dapo
+  minibatches: 8
+  overlong_buffer: 2048
+model:
+  path: Qwen/Qwen3-32B
+data:
+  train: BytedTsinghua-SIA/DAPO-Math-17k
+  holdout: 256
+  prompts_per_step: 256
+  max_prompt_tokens: 2048
+  overlong: drop
+reward:
+  function: math
+rollout:
+  samples_per_prompt: 16
+  max_new_tokens: 8192
+  tensor_parallel: 4
+actor:
+  backend: fsdp
+  warmup_steps: 10
+  weight_decay: 0.1
+run:
+  steps: 200
