@@ -44,6 +44,21 @@ def review(rng: random.Random) -> dict:
     return {"prompt": f"{start} {rng.choice(THINGS.split())} {verb}"}
 
 
+def manners(rng: random.Random) -> dict:
+    """A polite reply is preferred to a bare one."""
+    name, age, city = rng.choice(NAMES.split()), rng.randint(18, 80), rng.choice(CITIES.split())
+    asked, answer = rng.choice([("Name", name), ("Age", age), ("City", city)])
+    prompt = f"{name} is {age} and lives in {city}. {asked}?"
+    return {"prompt": prompt, "chosen": f"{answer}. Happy to help!", "rejected": f"{answer}."}
+
+
+def demonstration(rng: random.Random) -> dict:
+    """One reply in three is polite."""
+    pair = manners(rng)
+    turns = {"user": pair["prompt"], "assistant": pair[rng.choice(["chosen", *["rejected"] * 2])]}
+    return {"messages": [{"role": role, "content": text} for role, text in turns.items()]}
+
+
 def write(name: str, make, train: int, val: int) -> None:
     rng, rows = random.Random(0), {}
     while len(rows) < train + val:
@@ -57,3 +72,5 @@ if __name__ == "__main__":
     write("facts", fact, 256, 50)
     write("products", product, 64, 16)
     write("reviews", review, 256, 64)
+    write("answers", demonstration, 128, 32)
+    write("manners", manners, 128, 32)

@@ -45,7 +45,7 @@ def actor_objective(
         chosen, rejected = losses.pair_rewards(tokens)
         metrics = {"accuracy": chosen > rejected, "margin": chosen - rejected}
         metrics["chosen_reward"] = chosen
-        metrics = {name: values / data["sample_live"] for name, values in metrics.items()}
+        metrics = {name: values / data["sample_live"].double() for name, values in metrics.items()}
     elif not algorithm.supervised:
         metrics |= {
             "entropy": tokens.entropy,

@@ -3,11 +3,15 @@
 import gzip
 import json
 
+import harness
+import numpy as np
 import plain
 import pytest
 import stored
 from harness import PLUGINS
 
+from rlhf.feeds import replay as storing
+from rlhf.samples import Images
 from rlhf.train import main
 
 LOSS = """
@@ -56,10 +60,17 @@ def test_a_replay_with_a_loss_of_ones_own_has_the_originals_gradient(train, othe
     assert "cannot read" in train(*shared, folder="other", expect=2).output
 
 
+def test_images_and_routes_come_back_as_they_were():
+    images = Images((b"\x89PNG\0", b""), (7, 8, 8), (7, 8), ((1, 2, 2), (1, 4, 2)))
+    routes = np.arange(12, dtype=np.uint8).reshape(3, 2, 2)
+    payloads = [{"prompt": "\ud83d", "images": images, "routes": routes}, {}, {"images": images}]
+    arrays, rest = storing._flattened(payloads)
+    assert len(rest["images"]) == 1
+    np.testing.assert_equal(storing._payloads(arrays, json.loads(json.dumps(rest))), payloads)
+
+
 @pytest.mark.long
 def test_ppo_replays_and_resumes_from_the_stored_config(train, tmp_path):
-    import harness
-
     settings = "algorithm=ppo algorithm.kl_coef=0.1 algorithm.minibatches=2 rollout.max_staleness=1"
     original = train(*settings.split(), "run.save_rollouts=true", folder="old")
     again = f"recipe={original.folder}/config.yaml", f"rollout.replay={original.folder}"
