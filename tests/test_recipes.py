@@ -52,7 +52,7 @@ def test_small_recipe_with_staleness(cluster, tmp_path, tiny_model, name):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", FULL)
+@pytest.mark.parametrize("name", [name for name in FULL if "235b" not in name])  # See megatron/.
 def test_full_size_recipe_with_its_sizes_cut(cluster, tmp_path, tiny_model, name):
     sizes = "data.prompts_per_step=4 data.max_prompt_tokens=1024 rollout.max_new_tokens=8"
     sizes += " rollout.tensor_parallel=1 data.holdout=null algorithm.overlong_buffer=2"

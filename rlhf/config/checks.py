@@ -70,9 +70,16 @@ def _worker_faults(config: Config) -> Iterator[str]:
     if len(actor.betas) != 2 or not all(0 <= beta < 1 for beta in actor.betas):
         yield f"actor.betas={actor.betas}: give two numbers, at least 0 and under 1"
     if actor.backend != "deepspeed" and actor.deepspeed:
-        yield "actor.deepspeed has no effect with actor.backend=fsdp: remove one of them"
+        yield f"actor.deepspeed has no effect with actor.backend={actor.backend}: remove either"
     if actor.backend != "fsdp" and actor.shard_size is not None:
-        yield "actor.shard_size needs actor.backend=fsdp; DeepSpeed shards over all ranks"
+        yield "actor.shard_size needs actor.backend=fsdp; the others shard over all ranks"
+    for name in ("tensor_parallel", "pipeline_parallel", "virtual_stages", "expert_parallel"):
+        if actor.backend != "megatron" and vars(actor)[name] > 1:
+            yield f"actor.{name} needs actor.backend=megatron"
+    if actor.backend == "megatron" and actor.zero_stage == 3:
+        yield "actor.zero_stage=3 needs actor.backend=deepspeed. Use actor.tensor_parallel"
+    if actor.virtual_stages > 1 and actor.pipeline_parallel == 1:
+        yield "actor.virtual_stages interleaves a pipeline: set actor.pipeline_parallel too"
     stops = rollout.stop if isinstance(rollout.stop, list) else [rollout.stop]
     if rollout.stop is not None and not all(stop and isinstance(stop, str) for stop in stops):
         yield (

@@ -85,12 +85,18 @@ class ModelConfig:
 
 @dataclass
 class ActorConfig:
-    backend: str = key("deepspeed", "Shards the actor and critic", choices=("deepspeed", "fsdp"))
+    backend: str = key(
+        "deepspeed", "Shards the actor and critic", choices=("deepspeed", "fsdp", "megatron")
+    )
     ranks: int | None = key(None, "Null: every GPU that is the actor's, or one CPU", at_least=1)
     bundles: list[int] | None = key(None, "The bundle of each rank, in place of the preset's")
     zero_stage: int = key(2, "DeepSpeed's ZeRO stage", choices=(2, 3))
     shard_size: int | None = key(None, "FSDP ranks that share one copy. Null: all", at_least=1)
     sequence_parallel: int = key(1, "Ranks that share each micro-batch (Ulysses)", at_least=1)
+    tensor_parallel: int = key(1, "Megatron: ranks that split each layer", at_least=1)
+    pipeline_parallel: int = key(1, "Megatron: ranks that each hold some layers", at_least=1)
+    virtual_stages: int = key(1, "Megatron: interleaved stages of each of those", at_least=1)
+    expert_parallel: int = key(1, "Megatron: ranks that each hold some experts", at_least=1)
     offload: bool = key(False, "Keep the optimizer, and sharded parameters, in host memory")
     lr: float = key(1e-6, "AdamW's learning rate", at_least=0)
     betas: list[float] = key([0.9, 0.999], "AdamW's betas")

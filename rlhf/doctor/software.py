@@ -14,7 +14,7 @@ from rlhf.planning.nodes import Node
 from rlhf.runtime import environment
 from rlhf.runtime.survey import on_nodes
 
-PACKAGES = ("rlhf", "ray", "torch", "transformers", "deepspeed", "vllm", "sglang")
+PACKAGES = ("rlhf", "ray", "torch", "transformers", "deepspeed", "megatron-core", "vllm", "sglang")
 DRIVER = "NVIDIA driver"
 Table = dict[str, dict[str, str]]
 """For each place, values by name."""

@@ -214,6 +214,8 @@ def _with_images(config: Config, models: Models, images: bool) -> Models:
 
 
 def check_engine(config: Config, plan: Plan) -> None:
+    if config.actor.backend == "megatron" and "actor" in plan.layout.trainers:
+        require("megatron", "actor.backend=megatron", "megatron")
     if plan.engine not in ("transformers", "none"):
         require(plan.engine, f"rollout.engine={config.rollout.engine}", plan.engine)
     if config.sync.ray_backend == "nixl":

@@ -102,6 +102,10 @@ class Mapping:
             tensors = [found[name] for name in group.stored]
         return zip(group.stored.values(), tensors, strict=True)
 
+    def in_files(self, name: str) -> bool:
+        """False for a classifier's new head."""
+        return name in self._files
+
     def read(self, names: list[str]) -> Iterator[tuple[str, Tensor]]:
         """These tensors, from the source's files."""
         for name in names:

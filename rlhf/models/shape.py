@@ -63,6 +63,10 @@ class Shape:
     logit_rule: LogitRule = LogitRule()
     why_padded: str | None = None
     """Why its samples cannot be packed, if they cannot."""
+    family: str = ""
+    """Its `model_type`; or its class, if that comes with the model."""
+    dense_size: int = 0
+    """The intermediate size of a feed-forward block that has no experts."""
 
     @property
     def plain(self) -> bool:
@@ -89,6 +93,7 @@ def describe(model: Any, images: bool) -> Shape:
     depth = _most(text, "linear_key_head_dim", "ssm_state_size", "mamba_d_state", "state_size")
     kinds = getattr(text, "layer_types", None) or []
     latent = _most(text, "kv_lora_rank")
+    stock = type(model).__module__.startswith("transformers.")
     return Shape(
         parameters=model.num_parameters(),
         layers=layers,
@@ -112,6 +117,8 @@ def describe(model: Any, images: bool) -> Shape:
             for name, module in decoder.named_modules()
         ),
         why_padded=_why_padded(model, kinds, images),
+        family=model.config.model_type if stock else type(model).__name__,
+        dense_size=dense,
     )
 
 

@@ -98,11 +98,15 @@ class Footprint:
         shares = config.algorithm.minibatches * ranks // config.actor.sequence_parallel
         return ranks > 1 and can_sum_locally(config.actor) and self.step_tokens > shares * tokens
 
+    def pass_tokens(self, budget: int) -> int:
+        """The most that one rank attends with, in micro-batches of `budget`."""
+        whole = self.longest * (2 if self.config.algorithm.name in PAIRED else 1)  # Never split.
+        return min(max(budget, whole), self.step_tokens) // self.config.actor.sequence_parallel
+
     def working(self, role: str, tokens: int, recompute: bool, local_sum: bool) -> float:
         """The peak of a trainer's rank, with micro-batches of `tokens`."""
         config, shape = self.config, self.shapes[role]
-        whole = self.longest * (2 if config.algorithm.name in PAIRED else 1)  # Never split.
-        tokens = min(max(tokens, whole), self.step_tokens) // config.actor.sequence_parallel
+        tokens = self.pass_tokens(tokens)
         layer = tokens * kept_per_token(shape, self.width, self.compiled)
         logits = HEAD_CHUNK[self.device] * (role in ("actor", "reference"))
         head = (8 if self.compiled else 18) * logits + 3 * self.width * tokens * shape.hidden

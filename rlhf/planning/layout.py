@@ -6,6 +6,7 @@ from rlhf.config.modes import needs_engines
 from rlhf.config.schema import Config
 from rlhf.errors import InputError
 from rlhf.planning.nodes import Node, ShortOfResources
+from rlhf.planning.parallel import fewest_ranks
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ def _preset(config: Config, gpus: int | None, room: list[int]) -> tuple[list[int
             spare = gpus - (ranks or gpus - gpus // 2) if split else ranks or gpus
             count = max(1, min(spare // size, sum(free // size for free in room)))
         ranks = ranks or max(1, gpus - count * size if split else gpus)
-    ranks, count = ranks or actor.sequence_parallel, count or 1
+    ranks, count = ranks or fewest_ranks(actor), count or 1
     named = rollout.bundles or []
     free = [b for b in range(ranks + len(named)) if not split or b not in named]
     trainer = _distinct("actor.bundles", actor.bundles or free[:ranks])

@@ -6,12 +6,13 @@ from rlhf.config.modes import needs_trainer
 from rlhf.config.schema import ActorConfig, Config, PlacementConfig
 from rlhf.errors import InputError
 from rlhf.models import DTYPES, Shape
+from rlhf.planning import megatron, needs, remedies
 from rlhf.planning import memory as memory_model
-from rlhf.planning import needs, remedies
 from rlhf.planning.footprint import Footprint
 from rlhf.planning.layout import Layout, lay_out
 from rlhf.planning.memory import Memory
 from rlhf.planning.nodes import Node, ShortOfResources
+from rlhf.planning.parallel import ParallelDims, fewest_ranks
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,13 @@ def _plan(config: Config, nodes: list[Node], shapes: dict[str, Shape]) -> Plan:
     if not needs_trainer(config):
         config = replace(config, actor=ActorConfig(), placement=PlacementConfig())
         roles = [role for role in roles if role == "reward"]
+    on_megatron = config.actor.backend == "megatron"
+    if on_megatron:
+        megatron.check(config, shapes)
     needs.check(config, shapes)
     layout = lay_out(config, nodes, roles)
+    if on_megatron:
+        megatron.check_ranks(config, layout)
     _check_ranks(config, layout)
     needs.check_ranks(layout, shapes)
     device = "cuda" if layout.gpu and any(node.gpu_bytes for node in layout.nodes) else "cpu"
@@ -79,11 +85,13 @@ def _plan(config: Config, nodes: list[Node], shapes: dict[str, Shape]) -> Plan:
     compiled = _compile(config, shapes, cuda)
     ranks = {role: len(bundles) for role, bundles in layout.trainers.items()}
     ranks["rollout"] = len(layout.replicas)
-    footprint = Footprint(config, shapes, ranks, device, DTYPES[dtype].itemsize, compiled)
+    kind = megatron.MegatronFootprint if on_megatron else Footprint
+    footprint = kind(config, shapes, ranks, device, DTYPES[dtype].itemsize, compiled)
     memory = memory_model.choose(footprint, layout)
     overlap = bool(layout.replicas) and _overlap(config, layout, memory, cuda)
     replays = needs.replays_routes(config, shapes["actor"], engine, cuda) and "actor" in roles
     notes = needs.notes(shapes, replays) if "actor" in roles else []
+    notes += [ParallelDims.of(config.actor, ranks["actor"]).describe()] if on_megatron else []
     return Plan(
         layout, memory, device, dtype, engine, transports, overlap, compiled, replays, notes
     )
@@ -155,5 +163,5 @@ def _compile(config: Config, shapes: dict[str, Shape], cuda: bool) -> bool:
         return actor.compile
     group = config.data.max_prompt_tokens + rollout.samples_per_prompt * rollout.max_new_tokens
     tokens = config.data.prompts_per_step * group
-    plain = actor.backend == "deepspeed" and actor.zero_stage == 2 and actor.sequence_parallel == 1
+    plain = actor.backend != "fsdp" and actor.zero_stage == 2 and fewest_ranks(actor) == 1
     return cuda and plain and shapes["actor"].plain and tokens * shapes["actor"].parameters > 1e14

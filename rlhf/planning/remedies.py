@@ -10,6 +10,7 @@ from typing import Any
 from rlhf.config import checks
 from rlhf.config.schema import Config
 from rlhf.errors import InputError
+from rlhf.planning import megatron
 from rlhf.planning.memory import CACHE_ARGUMENTS
 from rlhf.planning.nodes import Node
 
@@ -78,6 +79,8 @@ def _changes(config: Config) -> Iterator[Overrides]:
         yield {"actor.zero_stage": 3}
     for size in (2, 4, 8):
         yield {"rollout.tensor_parallel": size, "rollout.replicas": None}
+    if config.actor.backend == "megatron":
+        yield from megatron.layouts()
     for size in (2, 4, 8):
         yield {"actor.sequence_parallel": size}
     yield {"placement.name": "split"}

@@ -73,8 +73,9 @@ class BatchDispatcher(Generic[W_co]):
         waiting += [sequence for sequence in sequences_of(batch) if sequence.size.live]
         if not self._overlap:
             return
-        shares, self._waiting[backward] = packing.full_rounds(waiting, *self._layout)
-        if shares[0]:
+        shares, rest = packing.full_rounds(waiting, *self._layout)
+        if len(shares[0]) >= self._ranks[0].rounds:
+            self._waiting[backward] = rest
             self.group.scatter(Trained.learn, self._by_rank(shares), kl_coef, backward)
 
     def flush(self: "BatchDispatcher[Trained]", kl_coef: float) -> None:

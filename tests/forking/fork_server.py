@@ -71,10 +71,23 @@ def _read_at_import(variables):
     return {name: value for name, value in variables.items() if name.startswith(READ_AT_IMPORT)}
 
 
+def _preload_megatron():
+    """As its back end's package does, which would also import Ray."""
+    import runpy
+
+    import torch
+
+    import rlhf
+
+    unpickle = torch.storage._load_from_bytes
+    runpy.run_path(f"{rlhf.__path__[0]}/training/backends/megatron/cpu.py")["adapt"]()
+    torch.storage._load_from_bytes = unpickle
+
+
 def _serve(listener):
     """Returns in each fork, with its connection."""
     import gc
-    import importlib
+    import importlib.metadata
     import select
     import signal
 
@@ -82,6 +95,8 @@ def _serve(listener):
     before = dict(os.environ)
     for name in PRELOADED.split():
         importlib.import_module(name)
+    if any(importlib.metadata.distributions(name="megatron-core")):
+        _preload_megatron()
     assert "ray" not in sys.modules, "Ray reads a worker's own variables when it is imported"
     gc.freeze()
     gc.enable()

@@ -4,10 +4,12 @@ NCCL refuses two ranks on one device, unless their NCCL_HOSTID differs. So two R
 machine, each with the same GPU and an id of its own, stand in for two GPUs.
 """
 
+import shutil
 import subprocess
 import sys
 from importlib.util import find_spec
 
+import families
 import nodes
 import numpy as np
 import plain
@@ -185,6 +187,38 @@ def test_sequence_parallel_with_offload(train, model, two_gpus):
     assert_plain_gradient(
         train(*RECORD, two_gpus, *layout.split(), "reference.offload=true"), model
     )
+
+
+@needs("megatron.core")
+@pytest.mark.parametrize(
+    "settings", ["actor.compile=true", "actor.offload=true placement.sleep=true"]
+)
+def test_megatron_on_one_rank(train, model, settings):
+    result = train(*RECORD, *VLLM, "actor.backend=megatron", *settings.split())
+    assert_plain_gradient(result, model)
+    assert max(row["rollout/logprob_gap"] for row in result.steps) < 0.05
+
+
+@needs("megatron.core")
+@pytest.mark.parametrize("kind", ["tensor", "pipeline", "sequence"])
+def test_megatron_on_two_nccl_ranks(train, model, two_gpus, kind):
+    layout = "actor.backend=megatron", f"actor.{kind}_parallel=2", "actor.micro_batch_tokens=40"
+    result = train(*RECORD, two_gpus, *VLLM, *layout)
+    assert_plain_gradient(result, model)
+    assert max(row["rollout/logprob_gap"] for row in result.steps) < 0.05
+
+
+@needs("megatron.core")
+def test_megatron_divides_experts_between_two_nccl_ranks(train, two_gpus, tmp_path):
+    """Rounding flips routes, so the gradient is compared in fp32, and bf16 with the engine."""
+    experts = families.save(tmp_path / "model", "qwen3_moe", head_dim=64, moe_intermediate_size=128)
+    layout = two_gpus, f"model.path={experts}", "actor.backend=megatron", "actor.expert_parallel=2"
+    record = torch.load(train(*RECORD, *layout, "model.dtype=fp32").folder / "step-1.pt")
+    expected = plain.grpo(plain.load(experts), plain.load(experts), record["samples"], kl=0.1)
+    assert plain.relative_error(record["actor"], expected) < 1e-4
+    shutil.rmtree(tmp_path / "run")
+    for row in train(*layout, *VLLM).steps:
+        assert row["rollout/logprob_gap"] < 0.05 and row["rollout/route_mismatch"] < 0.1
 
 
 def test_a_swap_pins_only_what_the_gpu_held():

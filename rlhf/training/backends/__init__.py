@@ -19,7 +19,11 @@ from rlhf.planning.plan import Plan
 from rlhf.runtime.host import WorkerInfo
 from rlhf.samples import Payload, Sequence
 
-BACKENDS = dict.fromkeys(("deepspeed", "fsdp"), "rlhf.training.backends.hf.backend:HfBackend")
+BACKENDS = {
+    "deepspeed": "rlhf.training.backends.hf.backend:HfBackend",
+    "fsdp": "rlhf.training.backends.hf.backend:HfBackend",
+    "megatron": "rlhf.training.backends.megatron.backend:MegatronBackend",
+}
 """The class for each value of `actor.backend`. It is built from one `BackendSetup`."""
 
 
@@ -53,6 +57,8 @@ class Coordinates:
     """True on one of those, whose outputs and sums count."""
     why_padded: str | None
     """Why this model's sequences cannot be packed, if they cannot."""
+    rounds: int = 1
+    """The fewest micro-batches that are worth a call while more are to come."""
 
 
 @dataclass

@@ -24,7 +24,7 @@ from rlhf.training.backends import (
     Outputs,
     TrainBackend,
 )
-from rlhf.training.backends.hf import inputs, lora, self_check
+from rlhf.training.backends.hf import experts, inputs, lora, self_check
 from rlhf.training.backends.hf.network import Classifier, Network, Policy, ValueModel
 from rlhf.training.backends.hf.sharding import FrozenSharding, Sharding, ShardingSetup, trainable
 from rlhf.training.backends.hf.whole import Whole
@@ -110,16 +110,7 @@ class HfBackend(TrainBackend):
 
     def _pass(self, batch: MicroBatch, replays: bool) -> Outputs:
         """Only the policy that sampled, and no reference or critic, takes the engine's routes."""
-        rows = [
-            inputs.Row(
-                payload["ids"],
-                payload["mask"],
-                sequence.size.prompt_length,
-                payload.get("routes") if replays else None,
-                payload.get("images"),
-            )
-            for sequence, payload in zip(batch.sequences, batch.payloads, strict=True)
-        ] or [inputs.filler([0] * 4)]
+        rows = inputs.rows_of(batch, replays)
         if routers := self.network.routers:
             routers.counting = replays
         vision = self.network.vision
@@ -136,7 +127,7 @@ class HfBackend(TrainBackend):
 
     def metrics(self) -> dict[str, float]:
         routers = self.network.routers
-        return routers.metrics() if routers and self._replays else {}
+        return experts.summarise(*routers.counts()) if routers and self._replays else {}
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """Parameters are gathered a bucket's worth at a time."""

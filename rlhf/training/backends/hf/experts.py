@@ -30,20 +30,12 @@ class Routers(Routing):
         differs = (own.sort().values != used.sort().values).any(-1)
         self._replayed += torch.stack([known.sum(), (known & differs).sum()])
 
-    def metrics(self) -> dict[str, float]:
-        """Over all ranks' passes since the last call. It is collective."""
+    def counts(self) -> tuple[Tensor, Tensor]:
+        """Since the last call: [layers, experts] tokens; and routes replayed and differing."""
         load, replayed = self._load, torch.as_tensor(self._replayed)
         assert load is not None  # Every update has a pass.
         self._load, self._replayed = None, 0
-        dist.all_reduce(load)
-        dist.all_reduce(replayed)
-        known, differing = replayed.tolist()
-        share = load.amax(1) / load.float().mean(1).clamp(min=1e-9)
-        metrics = {
-            "actor/expert_load_max": float(share.mean()),
-            "actor/experts_unused": float((load == 0).float().mean()),
-        }
-        return metrics | ({"rollout/route_mismatch": differing / known} if known else {})
+        return load, replayed
 
     def imbalance(self, predictors: Tensor, owners: Tensor, mine: Any, group: Any) -> Tensor:
         """For each live token of `mine`, its share of its sequence's load-balancing loss.
@@ -62,3 +54,16 @@ class Routers(Routing):
             dist.all_reduce(load, group=group)
         load = load / load.mean(2, keepdim=True).clamp(min=1e-9)
         return (load[rows] * shares).sum(2).mean(1)
+
+
+def summarise(load: Tensor, replayed: Tensor) -> dict[str, float]:
+    """The metrics of all ranks' `Routers.counts`. It is collective."""
+    dist.all_reduce(load)
+    dist.all_reduce(replayed)
+    known, differing = replayed.tolist()
+    share = load.amax(1) / load.float().mean(1).clamp(min=1e-9)
+    metrics = {
+        "actor/expert_load_max": float(share.mean()),
+        "actor/experts_unused": float((load == 0).float().mean()),
+    }
+    return metrics | ({"rollout/route_mismatch": differing / known} if known else {})

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rlhf.models.vision import Vision
 from rlhf.samples import Images
+from rlhf.training.backends import MicroBatch
 from rlhf.training.backends.hf.attention import Segments
 from rlhf.training.backends.hf.attention.blocks import table_of
 from rlhf.training.transfer import upload
@@ -31,6 +32,19 @@ class Row:
 
 def filler(ids: list[int], images: Images | None = None) -> Row:
     return Row(np.array(ids, np.int32), np.zeros(len(ids), bool), 1, None, images, True)
+
+
+def rows_of(batch: MicroBatch, with_routes: bool) -> list[Row]:
+    return [
+        Row(
+            payload["ids"],
+            payload["mask"],
+            sequence.size.prompt_length,
+            payload.get("routes") if with_routes else None,
+            payload.get("images"),
+        )
+        for sequence, payload in zip(batch.sequences, batch.payloads, strict=True)
+    ] or [filler([0] * 4)]
 
 
 Span = tuple[Row, int, int]

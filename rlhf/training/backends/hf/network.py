@@ -107,15 +107,19 @@ class Classifier(Network):
         return (self.model.score(hidden)[:, 0].float(),)
 
 
+def value_head(width: int, dtype: Any) -> nn.Linear:
+    head = nn.Linear(width, 1, dtype=dtype)
+    nn.init.normal_(head.weight, std=1 / (width + 1))
+    nn.init.zeros_(head.bias)
+    return head
+
+
 class ValueModel(Network):
     """Gives the value of the state before each live token."""
 
     def __init__(self, body: Any) -> None:
         super().__init__(body)
-        width = body.config.get_text_config().hidden_size
-        self.value = nn.Linear(width, 1, dtype=body.dtype)
-        nn.init.normal_(self.value.weight, std=1 / (width + 1))
-        nn.init.zeros_(self.value.bias)
+        self.value = value_head(body.config.get_text_config().hidden_size, body.dtype)
 
     def outputs(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
         return (self.value(hidden)[:, 0].float(),)
