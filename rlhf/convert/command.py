@@ -37,6 +37,8 @@ def from_words(words: list[str]) -> Launch:
             value = flag[2] or next(rest, "")
             if flag[1] in ("--config-name", "-cn"):
                 _refuse_own_config(value)
+                if "_megatron_" in value:
+                    launch.options.setdefault("model_engine", "megatron")
             launch.dropped[flag[1]] = "YAML files are not read: verl's stock defaults are assumed"
         elif why := why_unknown(word):
             raise InputError(

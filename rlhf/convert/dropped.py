@@ -6,9 +6,11 @@ UNKNOWN = "not known to the converter: check whether the run depends on it"
 _REASONS = {
     r"multi_turn|\.agent\.|tool_(config_)?path": "see rollout.tools and docs/agents.md",
     r"^data\.(image|video|audio)|multi_modal|vision|limit_images": "only text is supported",
-    r"megatron|^model_engine$|(pipeline_model|expert|data)_parallel_size": (
-        "there is FSDP2 or ZeRO for training, and tensor parallelism for engines"
+    r"rollout\.(pipeline_model|expert|data)_parallel_size": (
+        "an engine has rollout.tensor_parallel and rollout.expert_parallel"
     ),
+    r"router_replay|routing_replay": "the engine's routes are replayed: see model.replay_routes",
+    r"dist_checkpointing|mbridge": "every back end reads and writes Hugging Face folders",
     r"micro_batch_size|max_token_len_per_gpu|use_dynamic_bsz|balance_batch": (
         "micro-batches are packed by tokens to fit memory: see actor.micro_batch_tokens"
     ),
@@ -49,7 +51,7 @@ _REASONS = {
     r"rollout\.(mode|load_format|layered_summon|checkpoint_engine|update_weights|tensor_model)": (
         "engines are loaded and synced for you: see sync.transport"
     ),
-    r"fsdp_config|\.checkpoint\.": "the back end sets this itself",
+    r"fsdp_config|\.megatron\.|_optimizer_config|\.checkpoint\.": "the back end sets this itself",
     r"^data\.truncation": "long prompts are dropped, so none is cut",
     r"^data\.(train|val)_max_samples": "every row is used: cut the file",
     r"^data\.(return_|val_batch|trust_remote|reward_fn_key)|_workers$|use_shm": "not needed here",

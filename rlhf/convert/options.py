@@ -18,7 +18,7 @@ _RENAMED = {
     r"reward_model\.enable$": "reward.reward_model.enable",
     r"reward_model\.model\.path": "reward.reward_model.model_path",
     r"reward_model\.reward_manager$": "reward.reward_manager.name",
-    rf"{ACTOR}\.optim\.warmup_style": f"{ACTOR}.optim.lr_scheduler_type",
+    rf"{ACTOR}\.optim\.(warmup|lr_decay)_style": f"{ACTOR}.optim.lr_scheduler_type",
     rf"{ACTOR}\.optim\.clip_grad": f"{ACTOR}.grad_clip",
     rf"{ACTOR}\.fsdp_config\.ulysses": f"{ACTOR}.ulysses",
 }

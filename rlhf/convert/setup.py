@@ -6,6 +6,14 @@ from rlhf.convert.draft import Draft
 from rlhf.convert.options import ACTOR, MODEL, ROLLOUT
 
 LOGGERS = ("tensorboard", "wandb", "mlflow")
+MEGATRON = f"{ACTOR}.megatron"
+MEGATRON_SIZES = {
+    "tensor_parallel": "tensor_model",
+    "pipeline_parallel": "pipeline_model",
+    "virtual_stages": "virtual_pipeline_model",
+    "sequence_parallel": "context",
+    "expert_parallel": "expert_model",
+}
 
 
 def translate(draft: Draft) -> None:
@@ -80,7 +88,10 @@ def _models(draft: Draft) -> None:
     verl, key = draft.verl, f"{MODEL}.path"
     draft.put("model.path", os.path.expanduser(verl.get(key, "~/models/deepseek-llm-7b-chat")), key)
     draft.copy("model.trust_remote_code", f"{MODEL}.trust_remote_code", False)
-    if draft.copy("model.lora_rank", f"{MODEL}.lora_rank", 0):
+    if verl.get(f"{MODEL}.lora.rank", 0):  # As it is spelled for Megatron.
+        draft.copy("model.lora_rank", f"{MODEL}.lora.rank", 0)
+        draft.copy("model.lora_alpha", f"{MODEL}.lora.alpha", None, float)
+    elif draft.copy("model.lora_rank", f"{MODEL}.lora_rank", 0):
         draft.copy("model.lora_alpha", f"{MODEL}.lora_alpha", 16.0)
     paths = {"reference.path": "actor_rollout_ref.ref.model.path"}
     if draft.preset == "ppo":
@@ -118,10 +129,12 @@ def _layout(draft: Draft) -> None:
     if draft.settings.get("rollout.engine") != "transformers":
         draft.copy("rollout.tensor_parallel", f"{ROLLOUT}.tensor_model_parallel_size", 2)
     draft.copy("rollout.memory_fraction", f"{ROLLOUT}.gpu_memory_utilization", None, float)
+    default = "megatron" if verl.under(MEGATRON) else "fsdp"
+    asked = verl.get(f"{ACTOR}.strategy", verl.get("model_engine", default))
+    if asked == "megatron" and not draft.settings["model.lora_rank"]:
+        return _megatron(draft)
     draft.put("actor.backend", "fsdp", f"{ACTOR}.strategy")
-    if not verl.get(f"{ACTOR}.strategy", "fsdp").startswith("fsdp") or verl.under(
-        f"{ACTOR}.megatron"
-    ):
+    if not asked.startswith(("fsdp", "dp")):
         draft.differs("Training runs on FSDP2, with no tensor, pipeline or expert parallelism")
     if (shards := verl.get(f"{ACTOR}.fsdp_config.fsdp_size", -1)) > 0:
         shards = min(shards, draft.settings["cluster.gpus"])
@@ -129,6 +142,22 @@ def _layout(draft: Draft) -> None:
     draft.copy("actor.sequence_parallel", f"{ACTOR}.ulysses_sequence_parallel_size", 1)
     draft.copy("actor.offload", f"{ACTOR}.fsdp_config.offload_policy", False)
     draft.copy("actor.gradient_checkpointing", f"{MODEL}.enable_gradient_checkpointing", None, bool)
+
+
+def _megatron(draft: Draft) -> None:
+    verl = draft.verl
+    draft.put("actor.backend", "megatron", f"{ACTOR}.strategy", "model_engine")
+    for ours, theirs in MEGATRON_SIZES.items():
+        draft.copy(f"actor.{ours}", f"{MEGATRON}.{theirs}_parallel_size", 1)
+    key = f"{MEGATRON}.override_transformer_config.recompute_granularity"
+    if verl.get(key, None, str):
+        draft.put("actor.gradient_checkpointing", True, key)
+    key = f"{ACTOR}.optim.override_optimizer_config.optimizer_cpu_offload"
+    draft.copy("actor.offload", key, False)
+    draft.differs(
+        "Megatron reads model.path as it is, with no converted checkpoint. The critic and the "
+        "reference take the actor's layout, and an expert is never split"
+    )
 
 
 def _length(draft: Draft) -> None:

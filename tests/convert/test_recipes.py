@@ -108,6 +108,22 @@ def test_a_dapo_script(convert, monkeypatch):
         ),
         ("algorithm.rollout_correction.rollout_is=sequence", {"algorithm.importance_cap": 2.0}),
         ("trainer.critic_warmup=5 critic.model.path=c", {"critic.warmup_steps": 4}),
+        (
+            f"{ACTOR}.megatron.tensor_model_parallel_size=4 "
+            f"{ACTOR}.megatron.context_parallel_size=3 "
+            f"{ACTOR}.megatron.pipeline_model_parallel_size=8 {ACTOR}.optim.lr_decay_style=cosine "
+            f"{ACTOR}.megatron.virtual_pipeline_model_parallel_size=2 "
+            f"{ACTOR}.megatron.expert_model_parallel_size=16 "
+            f"+{ACTOR}.megatron.override_transformer_config.recompute_granularity=full",
+            {"actor.backend": "megatron", "actor.tensor_parallel": 4, "actor.sequence_parallel": 3}
+            | {"actor.pipeline_parallel": 8, "actor.virtual_stages": 2, "actor.expert_parallel": 16}
+            | {"actor.gradient_checkpointing": True, "actor.schedule": "cosine"},
+        ),
+        ("--config-name=ppo_megatron_trainer.yaml", {"actor.backend": "megatron"}),
+        (
+            "model_engine=megatron actor_rollout_ref.model.lora.rank=8",
+            {"actor.backend": "fsdp", "model.lora_rank": 8},
+        ),
         ("trainer.total_training_steps=7", {"run.steps": 7, "data.epochs": None}),
         ("custom_reward_function.path=r.py", {"reward.function": "r.py:compute_score"}),
         (
