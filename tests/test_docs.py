@@ -59,7 +59,7 @@ def test_the_extensions_train_together(train, tmp_path):
 @pytest.mark.parametrize("page", sorted(set(PAGES) - {"switching.md"}))
 def test_named_keys_and_links_exist(page):
     known = {name for name, *_ in keys.walk(Config())}
-    sections = "|".join({name.split(".")[0] for name in known})
+    sections = "|".join({name.split(".")[0] for name in known} - {"args"})  # Its names are free.
     named = set(re.findall(rf"`((?:{sections})\.\w+)(?:=[^`]*)?`", PAGES[page]))
     assert named - known <= {"run.actor", "run.config"}
     for target, anchor in re.findall(r"\]\((?:docs/)?([\w.]+)(#[\w-]+)?\)", PAGES[page]):
