@@ -22,6 +22,7 @@ class DataConfig:
     answer_key: str | None = key(
         None, "The column of the answer, or of SFT's reply. Null looks for the usual names"
     )
+    image_key: str | None = key(None, "The column of images. Null: one with a usual name")
     chosen_key: str = key("chosen", "The column of a pair's better reply")
     rejected_key: str = key("rejected", "The column of a pair's worse reply")
     hidden_columns: list[str] = key(

@@ -9,7 +9,7 @@ from rlhf.config.schema import Config
 from rlhf.errors import InputError
 
 _PLAY = ("episode", "environment", "agent")
-_OF_ROWS = ("val", "prompt_key", "answer_key", "system_prompt", "prompt_template")
+_OF_ROWS = ("val", "prompt_key", "answer_key", "image_key", "system_prompt", "prompt_template")
 _KEYS = ("name", "path", "weight", "reward", "reward_weights", "tools", *_PLAY, *_OF_ROWS)
 
 

@@ -112,7 +112,13 @@ def find_layout(table: Table, config: DataConfig, sees: bool = False) -> ColumnL
     taken = [prompt, answer, *slots.values()]
     systems = [visible[name] for name in SYSTEM_NAMES if name in visible]
     system = next((field for field in systems if field not in taken), None)
-    images = next((visible[name] for name in IMAGE_NAMES if sees and name in visible), None)
+    images: Field | None = next(
+        (visible[name] for name in IMAGE_NAMES if sees and name in visible), None
+    )
+    if config.image_key:
+        if not sees:
+            raise InputError("data.image_key needs a model with a vision tower")
+        images = choose(table, "image", config.image_key, ())
     return ColumnLayout(prompt, answer, system, None if extra in taken else extra, slots, images)
 
 

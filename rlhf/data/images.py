@@ -23,7 +23,7 @@ _PLACES = ("bytes", "image", "image_url", "url", "path")
 def take_out(row: Row, layout: ColumnLayout) -> tuple[Row, list[Any]]:
     """The row with only text in its messages, and what it gives for each image, in order.
 
-    A part that names no image stands for the column's next one.
+    A part that names no image stands for the column's next one, or for that of its `index`.
     """
     listed = pick(row, layout.images)
     if isinstance(listed, str) and listed.lstrip().startswith("["):  # As a CSV holds a list.
@@ -34,13 +34,18 @@ def take_out(row: Row, layout: ColumnLayout) -> tuple[Row, list[Any]]:
     column = list(listed) if isinstance(listed, list) else [] if is_blank(listed) else [listed]
     cell = pick(row, layout.prompt)
     cell = messages.parse(cell) if isinstance(cell, str) else cell
-    found = []
+    found, unused = list[Any](), dict(enumerate(column))
 
     def as_text(part: Any) -> Any:
         if not isinstance(part, dict) or part.get("type") not in _PARTS:
             return part
         own = {key: value for key, value in part.items() if key != "type" and value is not None}
-        found.append(own or (column.pop(0) if column else None))
+        index = own.pop("index", next(iter(unused), None))
+        if own.keys() & _PLACES:
+            found.append(own)
+        else:
+            found.append(dict(enumerate(column)).get(index))
+            unused.pop(index, None)
         return {"type": "text", "text": MARK}
 
     if isinstance(cell, list) and len(layout.prompt) == 1:
@@ -51,7 +56,9 @@ def take_out(row: Row, layout: ColumnLayout) -> tuple[Row, list[Any]]:
             for turn in cell
         ]
         row = row | {layout.prompt[0]: turns}
-    return row, found + column
+    if found and unused:
+        raise InputError("the row has images in its messages and others in a column. Keep one kind")
+    return row, found or column
 
 
 def marked(content: str | Messages, count: int) -> str | Messages:

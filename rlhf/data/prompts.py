@@ -156,6 +156,9 @@ def _check_rows(
 
 def _hint(source: Rows) -> str:
     """The fault may come from a column that was never meant for the model."""
+    if source.layout.images:
+        column = source.layout.images[0]
+        return f". If the column {column} is not for the model, set data.hidden_columns=[{column}]"
     if not (source.layout.system and source.builder.gave_system):
         return ""
     column = source.layout.system[0]

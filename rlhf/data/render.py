@@ -70,7 +70,7 @@ class Renderer:
             )
         try:
             return processor.expand(text, files)
-        except ValueError as error:
+        except (ValueError, TypeError) as error:
             raise InputError(f"the model's processor refuses the images: {error}") from error
 
     @functools.cached_property

@@ -26,11 +26,11 @@ class Rows:
         self.table, self.digest, self.config = table, digest, config
         self.layout = find_layout(table, config, sees)
         self.builder = Builder(self.layout, config, chat, table.padded)
-        self._sees = sees
+        self.sees = sees
 
     def build(self, row: Row) -> tuple[str | Messages, Any, tuple[bytes, ...]]:
         """The prompt's content, its answer and its images."""
-        if not self._sees:
+        if not self.sees:
             return *self.builder.build(row), ()
         row, given = images.take_out(row, self.layout)
         content, answer = self.builder.build(row)

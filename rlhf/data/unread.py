@@ -3,6 +3,7 @@
 These are notes and not faults, since a reward or an episode may be what reads such a column.
 """
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,7 +20,7 @@ _TEXT = (
 )
 _CHOICES = ("choices", "options")
 _TOOLS = ("tools", "functions")
-_MEDIA = ("image", "images", "image_url", "image_path", "video", "videos", "audio", "audios")
+_MEDIA = re.compile(r"(\w+_)?(image|img|picture|photo|video|audio)s?(_\w+)?")
 _MEDIA_MARKS = ("<image>", "<video>", "<audio>")
 
 
@@ -30,16 +31,17 @@ def notes(rows: Rows) -> Iterator[str]:
     used = (layout.shown - set(layout.system or ())) | set((layout.answer or ())[:1])
     for column in table.columns:
         name = fold(column)
-        if name not in (*_TEXT, *_CHOICES, *_TOOLS, *_MEDIA, *SYSTEM_NAMES):
+        media = _MEDIA.fullmatch(name)
+        if not media and name not in (*_TEXT, *_CHOICES, *_TOOLS, *SYSTEM_NAMES):
             continue
         if column in used or name in hidden or (index := _first_unread(rows, column)) is None:
             continue
         hide = f"If it is not for the model, set data.hidden_columns=[{column}]"
         problem = f"{table.origin(index)}: the model does not read the column {column}"
-        text = _text(rows.prompt(index).content)
-        if name in _MEDIA and any(mark in text for mark in _MEDIA_MARKS):
-            raise InputError(f"{problem}, to which the prompt refers. {_remedy(column)}. {hide}")
-        yield f"{problem}. {_remedy(column)}. {hide}"
+        text, remedy = _text((prompt := rows.prompt(index)).content), _remedy(column, rows.sees)
+        if media and not prompt.images and any(mark in text for mark in _MEDIA_MARKS):
+            raise InputError(f"{problem}, to which the prompt refers. {remedy}. {hide}")
+        yield f"{problem}. {remedy}. {hide}"
     for name in template.names(config.prompt_template):
         if name not in layout.slots and fold(name) not in hidden:
             yield (
@@ -48,8 +50,10 @@ def notes(rows: Rows) -> Iterator[str]:
             )
 
 
-def _remedy(column: str) -> str:
-    if fold(column) in _MEDIA:
+def _remedy(column: str, sees: bool) -> str:
+    if _MEDIA.fullmatch(fold(column)):
+        if sees:
+            return f"data.image_key={column} would name it as the one column of images"
         return "Images need a model with a vision tower, and video and sound are not trained on"
     show = f"To show it, put {{{column}}} in data.prompt_template"
     if fold(column) in _TOOLS:
@@ -67,7 +71,7 @@ def _first_unread(rows: Rows, column: str) -> int | None:
     for index, row in enumerate(table.scan({column, *rows.layout.shown})):
         if pieces := _pieces(row.get(column)):
             text = _text(rows.build(row)[0])
-            if fold(column) in _MEDIA or not all(piece in text for piece in pieces):
+            if _MEDIA.fullmatch(fold(column)) or not all(piece in text for piece in pieces):
                 return index
     return None
 

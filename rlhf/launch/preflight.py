@@ -290,7 +290,7 @@ def _identity(config: Config, models: Models, loaded: data.Data) -> dict[str, An
         identity[f"{key}.path"] = _fingerprint(models, role) if role in models.sources else None
     identity |= {_commit_key(s.name): s.commit for s in models.snapshots.values()}
     shaping = "prompt_key answer_key system_prompt prompt_template raw chat_template_args shuffle"
-    shaping += " hidden_columns tsv_quoting" + " chosen_key rejected_key" * (
+    shaping += " hidden_columns tsv_quoting image_key" + " chosen_key rejected_key" * (
         config.algorithm.name in PAIRED
     )
     for source, own in mixture.by_source(config).items():

@@ -4,10 +4,12 @@ transformers renames tensors as it loads them, and stacks experts. Engines and e
 checkpoint's own names and layout, so sync and export both go through this.
 """
 
+import copy
 import itertools
 import json
 import math
 import re
+import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -19,6 +21,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from rlhf.errors import RunError
+from rlhf.models import parts
 from rlhf.models.source import HEAD, Source
 
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")
@@ -51,7 +54,8 @@ class Mapping:
         """`model` is as `source` loaded it. Tensors go out as `dtype`, unless they need more."""
         from transformers.modeling_utils import load_state_dict  # A slow import.
 
-        self.dtype, self._skeleton = dtype, source.skeleton()
+        with torch.device("meta"):
+            self.dtype, self._skeleton = dtype, type(model)(copy.deepcopy(model.config))
         self._skeleton._weight_conversions = getattr(model, "_weight_conversions", None)
         headers = {file: load_state_dict(str(file), "meta") for file in _weight_files(source)}
         self._files = {name: file for file, header in headers.items() for name in header}
@@ -61,12 +65,13 @@ class Mapping:
         self.groups = self._group(model)
         self.tensors: dict[str, TensorSpec] = {}
         """The checkpoint's tensors that the model holds, in the order of `groups`."""
-        precise = []
+        precise, counts = [], {stack.num_experts for stack in parts.experts(model).values()}
         for group in self.groups:
             own = self._state[next(iter(group.held))].dtype
             for name in group.stored.values():
                 stored, wanted = self._stored[name], dtype if own == model.dtype else own
-                if stored.itemsize > dtype.itemsize and (stored.ndim < 2 or own != model.dtype):
+                small = stored.ndim < 2 or (stored.ndim == 2 and len(stored) in counts)
+                if stored.itemsize > dtype.itemsize and (small or own != model.dtype):
                     wanted = stored.dtype
                     precise.append(name)
                 self.tensors[name] = TensorSpec(tuple(stored.shape), wanted)
@@ -81,13 +86,13 @@ class Mapping:
     def to_source(self, group: Group, tensors: list[Tensor]) -> Iterator[tuple[str, Tensor]]:
         """The checkpoint's tensors, from the whole ones that `group.held` names.
 
-        Engines keep decay rates and router biases in fp32, where the trainer may have rounded them.
-        So in a vector, each value that training has not changed goes out as the source has it.
+        Engines keep decay rates and routers in fp32, where the trainer may have rounded them. So in
+        a vector or a router, a value that training has not changed goes out as the source has it.
         """
         for name, tensor in self.converted(group, tensors):
             if (source := self._precise.get(name)) is not None:
                 source = source.to(tensor.device)
-                tensor = source.where(source.to(tensor.dtype) == tensor, tensor)
+                tensor = source.where(source.to(self.dtype) == tensor, tensor)
             yield name, tensor.to(self.tensors[name].dtype)
 
     def all_to_source(self, whole: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
@@ -108,12 +113,13 @@ class Mapping:
 
     def read(self, names: list[str]) -> Iterator[tuple[str, Tensor]]:
         """These tensors, from the source's files."""
-        for name in names:
-            if (file := self._files[name]).suffix == ".bin":
-                yield name, torch.load(file, "cpu", mmap=True)[name]
+        for file, own in itertools.groupby(names, self._files.__getitem__):
+            if file.suffix == ".bin":
+                whole = torch.load(file, "cpu", mmap=zipfile.is_zipfile(file))
+                yield from ((name, whole[name]) for name in own)
             else:
                 with safe_open(file, "pt") as opened:
-                    yield name, opened.get_tensor(name)
+                    yield from ((name, opened.get_tensor(name)) for name in own)
 
     def _group(self, model: Any) -> list[Group]:
         """Tensors that the checkpoint has fused are found by converting their layer's together."""

@@ -23,6 +23,12 @@ class Routing:
         blocks = parts.routed_blocks(model).values()
         self.forced: Tensor | None = None
         """For the next pass and its recomputation. Where it holds -1, the router chooses."""
+        self.logits: dict[int, Tensor] | None = None
+        """While this is a dict, a pass puts each layer's [tokens, experts] logits in it.
+
+        They hold on to the pass's graph, so take them out before it is recomputed.
+        """
+        self.experts = max(count for _, count in blocks)
         self._routers = [_Router(self, layer, count) for layer, (_, count) in enumerate(blocks)]
         for (block, _), router in zip(blocks, self._routers, strict=True):
             block.forward = functools.partial(router.around, block.forward)
@@ -37,31 +43,28 @@ class Routing:
         own = self.own()
         return own if self.forced is None else self.forced.where(self.forced >= 0, own)
 
-    def logits(self) -> list[Tensor]:
-        """For each layer, the [tokens, experts] logits of the last pass, with their gradient."""
-        return [router.logits.flatten(0, -2) for router in self._routers]
-
 
 class _Router(TorchFunctionMode):
     own: Tensor | None = None
-    logits: Tensor
 
     def __init__(self, routing: Routing, layer: int, experts: int) -> None:
         self._routing, self._layer, self._experts = routing, layer, experts
 
     @torch.compiler.disable
     def around(self, forward: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        self.own = None
         with self:
             return forward(*args, **options)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func is nn.functional.linear and result.shape[-1] == self._experts:
-            self._scored = result
+        logits, scores = self._routing.logits, func is nn.functional.linear
+        if logits is not None and scores and result.shape[-1] == self._experts and self.own is None:
+            logits[self._layer] = result.flatten(0, -2)
         if func not in (torch.topk, Tensor.topk) or args[0].shape[-1] < self._experts:
             return result
         own, forced = result.indices, self._routing.forced
-        self.own, self.logits = own.flatten(0, -2), getattr(self, "_scored", args[0])
+        self.own = own.flatten(0, -2)
         if forced is None or forced.shape[-1] != own.shape[-1]:  # This one only ranks groups.
             return result
         chosen = forced[:, self._layer].view_as(own)

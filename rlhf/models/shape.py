@@ -156,7 +156,11 @@ def _why_padded(model: Any, kinds: list[str], images: bool) -> str | None:
     attentions = [m for m in decoder.modules() if type(m).__name__.endswith("Attention")]
     told = any(parts.mentions(module, "sliding_window") for module in attentions)
     masked = windowed and "create_sliding_window_causal_mask" in code and not told
-    if masked or not (decoder._supports_flash_attn and "ALL_ATTENTION_FUNCTIONS" in code):
+    if (
+        masked
+        or _most(text, "alibi")
+        or not (decoder._supports_flash_attn and "ALL_ATTENTION_FUNCTIONS" in code)
+    ):
         return "its attention needs a mask of its own"
     known = {module for mixer in mixers for module in mixer.modules()}
     strays = [m for m in decoder.modules() if isinstance(m, nn.Conv1d) and m not in known]

@@ -42,9 +42,9 @@ class Source:
     """Whether it is read as a sequence classifier with one output, whose head may be new."""
 
     def tokenizer(self) -> Any:
-        self.config()
+        legacy = self.sees() and not self.file("chat_template.jinja")
         tokenizer = self._read(transformers.AutoTokenizer)
-        if file := self.file("chat_template.json"):  # A processor's, which also shows images.
+        if file := legacy and self.file("chat_template.json"):  # A processor's: it shows images.
             tokenizer.chat_template = json.loads(file.read_bytes())["chat_template"]
         return tokenizer
 
@@ -79,7 +79,7 @@ class Source:
                 return _auto_class(config, kind, self.scores).from_config(
                     config, trust_remote_code=self.trust_remote_code
                 )
-        except (ValueError, ImportError) as error:
+        except (ValueError, ImportError, TypeError, AttributeError) as error:
             raise self._refusal(str(error).strip().splitlines()[0]) from error
 
     def shape(self, kind: str = "policy") -> Shape:
@@ -97,6 +97,13 @@ class Source:
         stack = isinstance(model.get_decoder(), transformers.PreTrainedModel)
         if not (stack and hasattr(text, "num_hidden_layers")):
             raise self._refusal("it is not one stack of layers under an output layer")
+        if (
+            self.images
+            and "pixel_values" not in inspect.signature(model.base_model.forward).parameters
+        ):
+            raise self._refusal(
+                "it has no vision tower under its output layer, so it takes no images"
+            )
         shape = describe(model, self.images)
         if self.scores and not hasattr(model, "score"):
             raise self._refusal("its sequence classifier has no linear head named score")
@@ -139,20 +146,29 @@ class Source:
         return self.tokenizer().pad_token_id if own is None else own
 
     def load(self, dtype: str, kind: str = "policy") -> Any:
-        """Load on the host, with dropout off. Weights stored as `dtype` stay memory-mapped."""
+        """Load on the host, with dropout off. Weights stored as `dtype` stay memory-mapped.
+
+        A checkpoint that was saved without its vision tower is a language model.
+        """
         config = self.config()
         capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-        model, report = _auto_class(config, kind, self.scores).from_pretrained(
-            self.path,
-            config=config,
-            attn_implementation="eager" if capped else None,  # The default one ignores the cap.
-            dtype=DTYPES[dtype],
-            trust_remote_code=self.trust_remote_code,
-            output_loading_info=True,
-        )
-        if missing := sorted(set(report["missing_keys"]) - ({HEAD} if self.scores else set())):
-            raise ValueError(f"{self.key}={self.path} has no weights for {', '.join(missing[:5])}")
-        return model.eval()
+        classes = [_auto_class(config, kind, self.scores)]
+        if kind == "policy" and not (self.images or self.scores) and _sees(config):
+            causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+            classes += [transformers.AutoModelForCausalLM] * causal
+        for auto_class in classes:
+            model, report = auto_class.from_pretrained(
+                self.path,
+                config=self.config(),
+                attn_implementation="eager" if capped else None,  # The default ignores the cap.
+                dtype=DTYPES[dtype],
+                trust_remote_code=self.trust_remote_code,
+                output_loading_info=True,
+            )
+            missing = sorted(set(report["missing_keys"]) - ({HEAD} if self.scores else set()))
+            if not missing:
+                return model.eval()
+        raise ValueError(f"{self.key}={self.path} has no weights for {', '.join(missing[:5])}")
 
     def check_weights(self) -> None:
         folder = Path(self.path)
@@ -166,6 +182,8 @@ class Source:
         config = self._read(transformers.AutoConfig)
         if rope := self.longest and self.rope_override():
             config.get_text_config().rope_parameters = rope
+        if getattr(config.get_text_config(), "output_router_logits", False):  # For its own loss.
+            config.get_text_config().output_router_logits = False
         if self.scores:
             if "SequenceClassification" in str(config.architectures) and config.num_labels != 1:
                 raise self._refusal(f"it has {config.num_labels} labels, and a reward model has 1")

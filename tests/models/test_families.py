@@ -8,9 +8,11 @@ import families
 import numpy as np
 import plain
 import pytest
+import tiny
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from rlhf.config.schema import Config
 from rlhf.data import Renderer
@@ -235,4 +237,52 @@ def test_in_bf16_what_the_source_keeps_in_fp32_goes_out_unrounded(tmp_path):
     for key, tensor in stored.items():
         assert torch.equal(sent[key], tensor.to(sent[key].dtype)), key
         assert sent[key].dtype == torch.float32 or tensor.ndim > 1, key
+    assert all(t.dtype == torch.float32 for key, t in sent.items() if key.endswith("gate.weight"))
     assert sent["lm_head.weight"].dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("coefficient", [0.0, 0.1])
+def test_routers_keep_nothing_of_a_recomputed_layer(tmp_path, coefficient):
+    source, seen = Source("model.path", families.save(tmp_path, "qwen3_moe")), []
+    batch = play(source, engine_of(source), text_prompts())
+    backend = backend_of(
+        source, change=lambda c: setattr(c.algorithm, "router_loss_coef", coefficient)
+    )
+    for layer in backend.network.layers():
+        layer.self_attn.o_proj.register_forward_pre_hook(
+            lambda _, args: seen.append(StorageWeakRef(args[0].untyped_storage()))
+        )
+    backend.forward_backward([batch], lambda outputs, _: {"loss": sum(map(torch.sum, outputs))})
+    assert len(seen) == 4 and all(storage.expired() for storage in seen)
+
+
+MAMBA = {"num_heads": 8, "state_size": 8, "n_groups": 1, "chunk_size": 8}
+SMALL_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("mamba2", MAMBA),
+        ("llama4_text", SMALL_EXPERTS | {"intermediate_size_mlp": 64}),
+        ("mixtral", SMALL_EXPERTS | {"output_router_logits": True}),
+    ],
+)
+def test_models_with_habits_of_their_own(tmp_path, kind, changes):
+    source = Source("model.path", tiny.save(tmp_path, kind, **changes))
+    batch, model = play(source, engine_of(source), text_prompts()), plain.load(source.path)
+    assert_as_plain(backend_of(source), batch, model, scorer(model))
+
+
+def test_an_old_file_without_the_vision_tower_trains_as_a_language_model(tmp_path):
+    source, file = (
+        Source("model.path", families.save(tmp_path, "qwen3_5")),
+        tmp_path / "model.safetensors",
+    )
+    stored = {key: t.clone() for key, t in load_file(file).items() if "visual" not in key}
+    file.unlink()
+    torch.save(stored, tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=False)
+    sent = dict(backend_of(source, "bf16").weights())
+    torch.testing.assert_close(sent, {key: t.to(sent[key].dtype) for key, t in stored.items()})
+    with pytest.raises(ValueError, match=r"has no weights for model\.visual"):
+        Source("model.path", source.path, images=True).load("fp32")

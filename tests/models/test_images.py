@@ -54,6 +54,7 @@ def asked(*parts):
         ("d.jsonl", [{"prompt": asked({"type": "image"}), "images": [URL]}]),
         ("d.jsonl", [{"messages": asked({"type": "image_url", "image_url": {"url": URL}})}]),
         ("d.jsonl", [{"messages": asked({"type": "image", "path": "a.png"})}]),
+        ("d.jsonl", [{"prompt": asked({"type": "image", "index": 0}), "images": ["a.png"]}]),
         ("d.csv", 'question;images\nWhat?;"[""a.png""]"\n'),
         ("d.parquet", [{"prompt": "What?", "image": {"bytes": PNG, "path": "gone.png"}}]),
         ("d.parquet", [{"prompt": asked({"type": "image", "text": None}), "images": [PNG]}]),
@@ -76,6 +77,11 @@ def test_every_layout_gives_the_same_prompt(load, name, rows):
         ({"images": [URL[:202]]}, {}, "an image is broken"),
         ({"images": ["https://example.org/a.png"]}, {}, "is not fetched"),
         ({"images": [{"image": "a.png", "max_pixels": 9}]}, {}, "its own max_pixels"),
+        (
+            {"prompt": asked({"type": "image", "path": "b.png"}), "images": ["a.png"]},
+            {},
+            "one kind",
+        ),
         ({"images": [None]}, {}, "an image is missing"),
         ({"prompt": "<image>What?"}, {}, "1 <image> marks, but the row has 0 images"),
         ({"prompt": asked({"type": "image"})}, {}, "an image is missing"),
@@ -87,6 +93,14 @@ def test_every_layout_gives_the_same_prompt(load, name, rows):
 def test_a_bad_image_names_its_row(load, row, keys, message):
     with pytest.raises(InputError, match=f"d.jsonl line 2: .*{message}"):
         load([{"prompt": "What?", "images": ["a.png"]}, {"prompt": "What?"} | row], **keys)
+
+
+def test_images_under_another_name_are_never_left_out_in_silence(load):
+    rows = [{"prompt": "<image>What?", "decoded_image": "a.png"}]
+    with pytest.raises(InputError, match=r"line 1: .*data\.image_key=decoded_image"):
+        load(rows)
+    assert load(rows, image_key="decoded_image").train[0].images == (PNG,)
+    assert load([{"prompt": "What is SVG's <image>?"}]).train[0].images == ()
 
 
 def test_a_decompression_bomb_names_its_row(load, monkeypatch):

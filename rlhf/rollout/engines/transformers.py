@@ -1,6 +1,8 @@
 """A batched, KV-cached engine on plain transformers: the default on CPUs."""
 
 import asyncio
+import functools
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -40,6 +42,12 @@ class Policy:
     model: Any
     routing: Routing | None
     vision: Vision | None
+
+    @functools.cached_property
+    def cache_name(self) -> str:
+        """Under another name the cache would be ignored."""
+        accepted = inspect.signature(self.model.forward).parameters
+        return next((n for n in ("cache", "cache_params") if n in accepted), "past_key_values")
 
 
 class Cohort:
@@ -105,15 +113,15 @@ class Cohort:
 
     def _forward(self, given: dict[str, Tensor], positions: Tensor, rows: list[int]) -> Tensor:
         """Gives each request the logits, and the routes, of its row."""
+        name = self._policy.cache_name
         output = self._policy.model(
-            **given,
+            **given | {name: self._cache},
             attention_mask=self._mask,
             position_ids=positions,
-            past_key_values=self._cache,
             use_cache=True,
             logits_to_keep=1,
         )
-        self._cache = output.past_key_values
+        self._cache = getattr(output, name, None)  # With none, each token reads its context again.
         if routing := self._policy.routing:
             routes = routing.own().unflatten(0, (len(self._mask), -1)).short().cpu().numpy()
             for request, row in zip(self.requests, rows, strict=True):
@@ -128,6 +136,7 @@ class Cohort:
     def _select(self, rows: list[int]) -> None:
         if rows:
             self._mask, self._position = self._mask[rows], self._position[rows]
+        if rows and self._cache is not None:
             self._cache.reorder_cache(torch.tensor(rows, device=self._device))
 
 

@@ -23,7 +23,7 @@ class Routers(Routing):
         if not self.counting:
             return
         if self._load is None:
-            self._load = used.new_zeros(used.shape[1], self.logits()[0].shape[1])
+            self._load = used.new_zeros(used.shape[1], self.experts)
         weights = real.long()[:, None, None].expand_as(used)
         self._load.scatter_add_(1, *(x.transpose(0, 1).flatten(1) for x in (used, weights)))
         known = real[:, None] & (self.forced is not None and self.forced[..., 0] >= 0)
@@ -43,10 +43,9 @@ class Routers(Routing):
         That is the Switch Transformer's loss, over the positions that predict a sequence's live
         tokens, and averaged over the layers. It is 1 if they use all experts alike.
         """
+        found, self.logits = self.logits or {}, None
         used, rows = self.used()[predictors], owners[mine]
-        shares = torch.stack([logits[predictors].float() for logits in self.logits()], 1).softmax(
-            -1
-        )
+        shares = torch.stack([own[predictors] for own in found.values()], 1).float().softmax(-1)
         chosen = torch.zeros_like(shares).scatter_(2, used, 1.0)
         sequences = int(owners[-1]) + 1 if len(owners) else 1
         load = shares.new_zeros(sequences, *shares.shape[1:]).index_add_(0, rows, chosen)

@@ -23,6 +23,8 @@ def add(model: Any, rank: int, alpha: float | None, towers: bool = False) -> Non
     head = getattr(model, "score", None)
     skipped = {model.get_output_embeddings(), head}
     skipped |= {m.out_proj for m in parts.mixers(model) if hasattr(m, "D")}
+    if parts.experts(model):
+        skipped |= {m for name, m in model.named_modules() if name.endswith((".router", ".gate"))}
     if not towers:
         skipped |= {m for tower in parts.towers(model).values() for m in tower.modules()}
     linear = [

@@ -55,13 +55,14 @@ class Network(nn.Module):
         self._mixers.expect(inputs.segments, inputs.ids.device)
         if self.routers:
             self.routers.forced = None if inputs.routes is None else inputs.routes[own]
+            self.routers.logits = {} if self.balances and not plain else None
         given = {"input_ids": inputs.ids[:, own], "use_cache": False}
         if self.vision and inputs.placed is not None:
             given |= self.vision.arguments(inputs.ids, inputs.placed, inputs.files)
         if plain:
             return (self.plain(inputs, given),)
         given |= {"segments": inputs.segments} if inputs.segments else {}
-        hidden = self.model.base_model(position_ids=inputs.positions[..., own], **given)[0]
+        hidden = self._body()(position_ids=inputs.positions[..., own], **given)[0]
         mine: Any = inputs.predictors // size == group.rank() if group else slice(None)
         predictors = inputs.predictors[mine] - (own.start or 0)
         outputs = self.outputs(hidden.flatten(0, 1)[predictors], inputs.targets[mine])
@@ -71,11 +72,16 @@ class Network(nn.Module):
                 outputs += (self.routers.imbalance(predictors, inputs.owners, mine, group),)
         return tuple(ulysses.join(output, mine, group) for output in outputs) if group else outputs
 
+    def _body(self) -> Any:
+        """All but the output layer. Llama 4 calls itself its own base model."""
+        body = self.model.base_model
+        return body.model if body.get_output_embeddings() and hasattr(body, "model") else body
+
     def outputs(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
         raise NotImplementedError
 
     def plain(self, inputs: Inputs, given: dict[str, Any]) -> Tensor:
-        hidden = self.model.base_model(**given)[0].flatten(0, 1)
+        hidden = self._body()(**given)[0].flatten(0, 1)
         return self.outputs(hidden[inputs.predictors], inputs.targets)[0]
 
 
