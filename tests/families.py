@@ -96,7 +96,7 @@ TOWERS = {
     "gemma3": TOWER | {"image_size": 56, "patch_size": 14, "vision_use_head": False},
     "gemma4": TOWER | HEAD | {"num_key_value_heads": 2, "position_embedding_size": 64},
     "qwen3_5": QWEN_TOWER,
-    "qwen3_5_moe": QWEN_TOWER,
+    "qwen3_5_moe": QWEN_TOWER | {"deepstack_visual_indexes": []},
     "qwen2_5_vl": QWEN_TOWER | {"fullatt_block_indexes": [1]},
     "qwen3_vl": QWEN_TOWER | {"deepstack_visual_indexes": [0]},
     "idefics3": TOWER | {"image_size": 64, "patch_size": 32},

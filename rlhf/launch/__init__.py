@@ -22,6 +22,7 @@ from rlhf.reporting import Reporter
 from rlhf.reporting.records import write_whole
 from rlhf.reporting.text import printable
 from rlhf.rollout import evaluation
+from rlhf.rollout.engines import limits
 from rlhf.run import Run
 from rlhf.runtime import connect, environment, survey
 from rlhf.runtime.reservation import Reservation
@@ -49,6 +50,7 @@ def launch(given: Config) -> None:
             task = preflight.check(config, models, say)
         config = replace(config, run=replace(config.run, steps=task.steps))
         plan = _plan(config, task.models)
+        limits.check(plan.engine, task.models.sources["actor"], config.rollout.engine_args)
         preflight.check_engine(config, plan)
         with (
             folders.claimed(config, folder, task.identity, say),
@@ -69,6 +71,7 @@ def _dry_run(config: Config, models: preflight.Models) -> None:
     else:
         with connect.connected(config.cluster.address):
             plan = _plan(config, models)
+    limits.check(plan.engine, models.sources["actor"], config.rollout.engine_args)
     say(f"{plan_view.as_text(plan)}\n{preview}")
 
 

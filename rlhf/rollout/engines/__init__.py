@@ -37,8 +37,10 @@ class EngineSetup:
 
     @property
     def concurrency(self) -> int:
-        """Requests that one replica runs at once."""
-        return footprint.concurrency(self.config, len(self.plan.layout.replicas))
+        """Requests that one replica runs at once. Each holds a hybrid's state in the cache."""
+        most = footprint.concurrency(self.config, len(self.plan.layout.replicas))
+        held = self.plan.engine != "transformers" and self.source.shape().state
+        return max(1, min(most, self.plan.memory.cache_replies)) if held else most
 
 
 class Engine(SyncableEngine, Protocol):

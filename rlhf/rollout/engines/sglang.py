@@ -1,7 +1,10 @@
 """SGLang's engine. Its plain methods block on an event loop, so this awaits its manager."""
 
 import asyncio
+import base64
 import faulthandler
+import json
+import math
 import os
 import pickle
 import signal
@@ -9,15 +12,16 @@ import uuid
 from collections.abc import Awaitable
 from typing import Any, TypeVar
 
+import numpy as np
 import psutil
 import sglang
 from sglang.srt.managers import io_struct as messages
 
 from rlhf.data.stop_strings import StopStrings
 from rlhf.errors import EngineDied, RunError
-from rlhf.models import DTYPES
-from rlhf.planning.footprint import PREFILL_TOKENS, cache_per_token
-from rlhf.rollout.engines import STREAM_TOKENS, EngineSetup, sglang_environment
+from rlhf.models import DTYPES, Source
+from rlhf.planning.footprint import PREFILL_TOKENS, cache_per_reply, cache_per_token
+from rlhf.rollout.engines import STREAM_TOKENS, EngineSetup, routes_of, sglang_environment
 from rlhf.rollout.engines.sglang_ranks import LOADER, Mailbox
 from rlhf.samples import Images, Reply, Sampling
 
@@ -35,7 +39,8 @@ class Engine:
         # Off the main thread, only faulthandler can catch a signal.
         faulthandler.register(signal.SIGQUIT, os.open(os.devnull, os.O_WRONLY), all_threads=False)
         self._stop_tokens, self._ranks = setup.stop_tokens, setup.config.rollout.tensor_parallel
-        self._stop_strings = setup.stop_strings()
+        self._stop_strings, self._shape = setup.stop_strings(), setup.source.shape()
+        self._replays = setup.plan.replay_routes
         self._mailbox = Mailbox(self._ranks)
         self._llm = sglang.Engine(**_arguments(setup))
         self._manager = self._llm.tokenizer_manager
@@ -67,6 +72,7 @@ class Engine:
             "stop_token_ids": self._stop_tokens,
         }
         request = {"input_ids": ids, "sampling_params": parameters, "return_logprob": True}
+        request["return_routed_experts"] = self._replays
         if self._stop_strings:
             parameters["stream_interval"] = STREAM_TOKENS
             result = await self._ask(self._until_stop_string(request, self._stop_strings))
@@ -83,7 +89,18 @@ class Engine:
                 f"SGLang cut a reply at {len(tokens)} of {limit} tokens, for lack of KV cache. "
                 "Raise rollout.memory_fraction, or check rollout.engine_args"
             )
-        return Reply(tokens, logprobs, "stop" if stopped else "length")
+        routes = await self._routes(result, ids + tokens[:-1]) if self._replays else None
+        return Reply(tokens, logprobs, "stop" if stopped else "length", routes)
+
+    async def _routes(self, result: dict[str, Any], read: list[int]) -> np.ndarray:
+        """A request that a stop string ends while a sync has retracted it is read once more."""
+        if not result.get("routed_experts"):
+            again = self._llm.async_generate(
+                input_ids=read, sampling_params={"max_new_tokens": 1}, return_routed_experts=True
+            )
+            result = (await self._ask(again))["meta_info"]
+        reported = np.frombuffer(base64.b64decode(result.get("routed_experts", "")), np.int32)
+        return routes_of(reported, self._shape, len(read))
 
     async def _until_stop_string(
         self, request: dict[str, Any], strings: StopStrings
@@ -104,7 +121,7 @@ class Engine:
                     }
                     if not part["meta_info"]["finish_reason"]:
                         self._manager.abort_request(name)
-        return cut or part["meta_info"]
+        return part["meta_info"] | (cut or {})
 
     async def on_ranks(self, method: str, args: list[Any]) -> list[dict[str, Any]]:
         await self._set_updating(True)
@@ -185,13 +202,17 @@ class Engine:
 
 
 def _arguments(setup: EngineSetup) -> dict[str, Any]:
-    config, plan = setup.config, setup.plan
+    config, plan, shape = setup.config, setup.plan, setup.source.shape()
+    ranks = config.rollout.tensor_parallel
     ours = {
         "model_path": setup.source.path,
         "trust_remote_code": setup.source.trust_remote_code,
         "device": plan.device,
         "dtype": {"bf16": "bfloat16", "fp32": "float32"}[plan.dtype],
-        "tp_size": config.rollout.tensor_parallel,
+        "tp_size": ranks,
+        "ep_size": ranks if config.rollout.expert_parallel else 1,
+        "enable_return_routed_experts": plan.replay_routes,
+        "json_model_override_args": json.dumps(_rope(setup.source)),
         "custom_weight_loader": [LOADER],
         "sampling_defaults": "openai",  # Not those of the model's generation config.
         "skip_tokenizer_init": True,
@@ -201,15 +222,36 @@ def _arguments(setup: EngineSetup) -> dict[str, Any]:
         "sleep_on_idle": True,  # Or each rank spins on a core while the trainer works.
         "log_level": "warning",
     }
+    room = plan.memory.cache_bytes
+    token = cache_per_token(shape, ranks, DTYPES[plan.dtype].itemsize)
+    if state := cache_per_reply(shape, ranks) // 2:
+        # The states have a pool of their own. To cache prefixes, it must hold three for a reply.
+        ours |= {"disable_radix_cache": True, "max_mamba_cache_size": setup.concurrency}
+        room -= setup.concurrency * state
     if plan.device == "cuda":
-        width = DTYPES[plan.dtype].itemsize
-        token = cache_per_token(setup.source.shape(), config.rollout.tensor_parallel, width)
         # The fraction is of the memory that was free at the start, which neighbours upset. It is
         # set out of the way, so that the number of tokens decides.
         ours |= {
-            "max_total_tokens": plan.memory.cache_bytes // token,
+            "max_total_tokens": room // token,
             "mem_fraction_static": 0.95,
             "chunked_prefill_size": PREFILL_TOKENS,
             "enable_memory_saver": plan.memory.sleep,
         }
     return ours | config.rollout.engine_args
+
+
+def _rope(source: Source) -> dict[str, Any]:
+    """Changes to the model's config, which make SGLang's positions those of the trainer."""
+    config = source.config()
+    text, changes = config.get_text_config(), {}
+    rope = getattr(text, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "dynamic" and "alpha" not in rope:
+        # transformers scales only beyond the model's context, where no run goes.
+        changes = {"rope_parameters": rope | {"rope_type": "default", "type": "default"}}
+    elif source.rope_override():
+        # SGLang picks factors for each batch. So the short ones, now the same, get all positions.
+        context, original = text.max_position_embeddings, rope["original_max_position_embeddings"]
+        whole = {"original_max_position_embeddings": context}
+        scale = {"short_mscale": math.sqrt(math.log(context, original))}
+        changes = whole | {"rope_parameters": rope | scale | whole}
+    return changes if text is config or not changes else {"text_config": changes}

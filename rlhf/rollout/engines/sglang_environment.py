@@ -5,6 +5,7 @@ from pathlib import Path
 
 import psutil
 
+from rlhf.models import DTYPES
 from rlhf.rollout.engines import EngineSetup
 
 
@@ -13,6 +14,7 @@ def prepare(setup: EngineSetup) -> None:
     defaults = {
         "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",  # For a margin, which is never used.
         "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0",  # Other roles may share some of its GPUs.
+        "SGLANG_MAMBA_CONV_DTYPE": str(DTYPES[setup.plan.dtype]).removeprefix("torch."),
     }
     if not {"nccl_port", "dist_init_addr"} & setup.config.rollout.engine_args.keys():
         # Its ranks would meet on a random port, which another replica may draw too, and which

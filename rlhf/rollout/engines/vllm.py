@@ -90,32 +90,27 @@ class Engine:
             skip_clone=True,
         )
         self._requests += 1
+        name, searched, cut = str(self._requests), 0, None
         prompt: dict[str, Any] = {"type": "token", "prompt_token_ids": ids}
         if images:  # vLLM runs the processor itself.
             shown = {"image": list(map(vision.decode, images.files))}
             prompt = {"prompt_token_ids": images.collapsed(ids), "multi_modal_data": shown}
-        searched = 0
-        # Closing the stream before its end aborts the request.
-        async with aclosing(self._llm.generate(prompt, parameters, str(self._requests))) as stream:
+        async with aclosing(self._llm.generate(prompt, parameters, name)) as stream:
             async for result in stream:
                 (output,) = result.outputs
-                if images and result.prompt_token_ids != ids:
-                    raise RunError(
-                        "vLLM gave an image other tokens than the model's processor does"
-                    )
-                if strings and (length := strings.length(output.token_ids, searched)):
-                    return self._reply(output, len(ids), length, "stop")
+                if strings and not cut and (cut := strings.length(output.token_ids, searched)):
+                    await self._llm.abort(name)  # Read on: only the last output has the routes.
                 searched = len(output.token_ids)
-        if output.finish_reason not in ("stop", "length"):
-            raise RuntimeError(f"vLLM ended a request with {output.finish_reason!r}")
-        return self._reply(output, len(ids), len(output.token_ids), output.finish_reason)
-
-    def _reply(self, output: Any, context: int, length: int, finish_reason: str) -> Reply:
+        if images and result.prompt_token_ids != ids:
+            raise RunError("vLLM gave an image other tokens than the model's processor does")
+        length, ending = (cut, "stop") if cut else (searched, output.finish_reason)
+        if ending not in ("stop", "length"):
+            raise RuntimeError(f"vLLM ended a request with {ending!r}")
         flat = output.logprobs
         logprobs = [flat.logprobs[start] for start in flat.start_indices[:length]]
-        reply = Reply(list(output.token_ids[:length]), logprobs, finish_reason)
+        reply = Reply(list(output.token_ids[:length]), logprobs, ending)
         if self._replays:
-            reply.routes = routes_of(output.routed_experts, self._shape, context + length - 1)
+            reply.routes = routes_of(output.routed_experts, self._shape, len(ids) + length - 1)
         return reply
 
     async def on_ranks(self, method: str, args: list[Any]) -> list[dict[str, Any]]:
@@ -127,7 +122,10 @@ class Engine:
         await self._llm.pause_generation(mode="keep", clear_cache=False)
 
     async def empty_cache(self) -> bool:
-        return await self._llm.reset_prefix_cache(reset_running_requests=True)
+        emptied = await self._llm.reset_prefix_cache(reset_running_requests=True)
+        if self._shape.sees:  # Only now does no request hold what the tower computed.
+            await self._llm.reset_encoder_cache()
+        return emptied
 
     async def resume(self) -> None:
         await self._llm.resume_generation()
@@ -181,7 +179,11 @@ def _arguments(setup: EngineSetup) -> dict[str, Any]:
     if plan.replay_routes:
         ours |= {"enable_return_routed_experts": True, "enable_prefix_caching": True}
     if setup.source.images:
-        ours |= {"mm_processor_kwargs": setup.source.processor_args}
+        ours |= {
+            "mm_processor_kwargs": setup.source.processor_args,
+            "mm_device_do_normalize": False,  # That would ignore some of the processor's settings.
+            "limit_mm_per_prompt": {"video": 0, "audio": 0},  # Or it builds and profiles those too.
+        }
     elif setup.source.shape().tower:
         ours |= {"language_model_only": True}
     if plan.device == "cuda":

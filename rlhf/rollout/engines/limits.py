@@ -1,0 +1,49 @@
+"""What vLLM or SGLang cannot generate as the trainer computes it. This imports neither."""
+
+import importlib.util
+import re
+from pathlib import Path
+from typing import Any
+
+from rlhf.errors import InputError
+from rlhf.models import Source
+
+LISTINGS = {"vllm": "model_executor/models/registry.py", "sglang": "srt/models/**/*.py"}
+"""The files in which each engine names its models."""
+
+
+def check(engine: str, source: Source, engine_args: dict[str, object]) -> None:
+    if engine not in LISTINGS:
+        return
+    model = source.skeleton()
+    names = [type(model).__name__, *(model.config.architectures or [])]
+    may_add_models = source.trust_remote_code or {"model_impl", "hf_overrides"} & engine_args.keys()
+    reason, remedy = "", "transformers"
+    if engine == "sglang" and source.images:
+        reason, remedy = "cannot be given images", "vllm"
+    elif _has_own_scale(model.config.get_text_config()):
+        reason = "would ignore the factor or attention_factor of this model's LongRoPE"
+    # Either engine can run transformers' own code for a model, if that code allows it.
+    elif not (may_add_models or model.is_backend_compatible() or _may_know(engine, names)):
+        reason = f"does not know {names[0]}"
+    if reason:
+        raise InputError(
+            f"{source.key}={source.path}: the {engine} engine {reason}. Use rollout.engine={remedy}"
+        )
+
+
+def _has_own_scale(config: Any) -> bool:
+    """Engines take LongRoPE's scale from the ratio of the two contexts."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") != "longrope":
+        return False
+    ratio = config.max_position_embeddings / rope["original_max_position_embeddings"]
+    return bool(rope.get("attention_factor")) or rope.get("factor") not in (None, ratio)
+
+
+def _may_know(engine: str, names: list[str]) -> bool:
+    """An engine that is not installed is reported elsewhere."""
+    spec = importlib.util.find_spec(engine)
+    files = list(Path(spec.origin).parent.glob(LISTINGS[engine])) if spec and spec.origin else []
+    named = re.compile(rf"\b({'|'.join(map(re.escape, names))})\b".encode())
+    return not files or any(named.search(file.read_bytes()) for file in files)

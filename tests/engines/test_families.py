@@ -1,0 +1,101 @@
+"""Experts, hybrids and images on the real engines. Every run starts with the sync proof."""
+
+import json
+
+import families
+import harness
+import pytest
+import tiny
+from transformers import AutoConfig, AutoModelForCausalLM
+
+HEAD = {"head_dim": 32}  # The least that vLLM takes on a CPU.
+ROPE = families.rope(partial_rotary_factor=0.25, mrope_section=[2, 1, 1], mrope_interleaved=True)
+CHANGES = {
+    "qwen3_5_moe": HEAD | ROPE | {"full_attention_interval": 2},  # SGLang reads no layer_types.
+    "qwen3_5": HEAD | ROPE,
+    # vLLM's latent attention has one size on a CPU.
+    "deepseek_v3": {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "v_head_dim": 32},
+    "idefics3": HEAD,
+    "phi3": {"original_max_position_embeddings": 116},  # Each reply crosses it.
+    "llama": families.rope("dynamic", factor=4.0),
+}
+VLLM, SGLANG, LONG = pytest.mark.vllm, pytest.mark.sglang, pytest.mark.long
+SPREAD = "rollout.expert_parallel=true"
+
+
+def with_pictures(folder):
+    for number, size in enumerate([(64, 64), (64, 64), (96, 64)]):
+        (folder / f"{number}.png").write_bytes(families.picture(number, size))
+    rows = [
+        {"prompt": "<image>What is it?", "images": [f"{folder}/0.png"]},
+        {"prompt": "<image>What is it?", "images": [f"{folder}/1.png"]},
+        {"prompt": "Is <image> like <image>?", "images": [f"{folder}/2.png", f"{folder}/0.png"]},
+        {"prompt": "No picture", "images": []},
+    ]
+    (file := folder / "pictures.jsonl").write_text("".join(json.dumps(r) + "\n" for r in rows))
+    return f"data.train={file}", "data.prompts_per_step=4"
+
+
+@pytest.mark.parametrize(
+    ("engine", "name", "ranks"),
+    [
+        pytest.param("vllm", "qwen3_5_moe", 2, marks=VLLM),
+        pytest.param("vllm", "qwen3_5", 1, marks=[VLLM, LONG]),  # With its tower left out.
+        pytest.param("vllm", "deepseek_v3", 1, marks=[VLLM, LONG]),
+        pytest.param("vllm", "idefics3", 1, marks=[VLLM, LONG]),
+        pytest.param("sglang", "qwen3_5_moe", 2, marks=SGLANG),
+        pytest.param("sglang", "deepseek_v3", 1, marks=[SGLANG, LONG]),
+        pytest.param("sglang", "phi3", 1, marks=[SGLANG, LONG]),
+        pytest.param("sglang", "llama", 1, marks=[SGLANG, LONG]),
+    ],
+)
+def test_the_engine_follows_the_trainer(train_on, tmp_path, engine, name, ranks):
+    """Each step repeats the prompts, so whatever a cache or a derived weight kept would show."""
+    path = families.save(tmp_path / "model", name, **CHANGES[name])
+    settings = [f"model.path={path}", "rollout.stop=[a,e,i,o,u,y]", "rollout.max_new_tokens=24"]
+    if engine == "vllm" and name in ("qwen3_5_moe", "idefics3"):
+        settings += [*with_pictures(tmp_path), "model.train_vision=true"]
+    if (engine, name) == ("vllm", "deepseek_v3"):  # Chips with AMX would get native ops.
+        settings.append("rollout.engine_args.attention_backend=CPU_MLA")
+    result = train_on(engine, *settings, *[SPREAD] * (ranks > 1), ranks=ranks)
+    print([row["rollout/logprob_gap"] for row in result.steps])
+    assert [row["sync/version"] for row in result.steps] == [1, 2, 3]
+    assert all(row["actor/grad_norm"] > 0 for row in result.steps)
+    assert all(row["rollout/logprob_gap"] < 1e-4 for row in result.steps), result.steps
+    if engine == "sglang" and name in ("qwen3_5_moe", "deepseek_v3"):
+        assert all(row["rollout/route_mismatch"] < 0.01 for row in result.steps), result.steps
+
+
+@pytest.fixture
+def dry_run(small, tmp_path):
+    def run(engine, path, *overrides, expect=2):
+        settings = f"rollout.engine={engine}", f"model.path={path}", *overrides
+        dry = "run.dry=true", "cluster.describe=1x1x80"
+        return harness.train(tmp_path / "run", *small, *settings, *dry, expect=expect).output
+
+    return run
+
+
+def test_sglang_is_refused_images(dry_run, tmp_path):
+    path = families.save(tmp_path / "model", "qwen3_5")
+    assert "cannot be given images" in dry_run("sglang", path, *with_pictures(tmp_path))
+
+
+def test_a_scale_of_longrope_that_engines_ignore_is_refused(dry_run, tmp_path):
+    rope = families.FAMILIES["phi3"]["rope_parameters"] | {"attention_factor": 1.5}
+    path = families.save(tmp_path / "model", "phi3", rope_parameters=rope)
+    assert "would ignore the factor or attention_factor" in dry_run("vllm", path)
+
+
+@pytest.mark.parametrize(
+    "engine", [pytest.param("vllm", marks=VLLM), pytest.param("sglang", marks=SGLANG)]
+)
+def test_a_model_that_the_engine_does_not_know_is_refused(dry_run, tmp_path, engine):
+    """Both have attention of their own, so an engine cannot run transformers' code for them."""
+    sizes = {"vocab_size": 320, "n_embd": 64, "n_layer": 2, "n_head": 4, "rotary_dim": 8}
+    for kind in ("codegen", "gptj"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes))
+        model.save_pretrained(tmp_path / kind)
+        tiny.tokenizer().save_pretrained(tmp_path / kind)
+    assert "does not know CodeGenForCausalLM" in dry_run(engine, tmp_path / "codegen")
+    dry_run(engine, tmp_path / "gptj", expect=0)
