@@ -36,24 +36,30 @@ class Context:
     def create(self, group: WorkerGroup, members: list[WorkerInfo], *more: object) -> list[Call]:
         """Build these ranks' workers. A model on the hub is first fetched to their nodes."""
         role, models = "actor" if group.role == "rollout" else group.role, self.task.models
-        sources = [models.sources[role]] * len(members)
+        source = models.sources[role]
         snapshot: hub.Fetchable | None = models.snapshots.get(role)
         if adapter := models.adapters.get(role):
             snapshot = replace(adapter, dtype=self.plan.dtype)
-        if snapshot:
-            sources = [replace(sources[0], path=p) for p in self._fetch(snapshot, group, members)]
+        launches = [group.cluster.launches(info) for info in members]
+        infos = [launch.info for own in launches for launch in own]
+        paths = self._fetch(snapshot, group, infos) if snapshot else {}
         self.reporter.activity("starting workers")
-        return [
-            group.create(info, self.config, self.plan, source, *more)
-            for info, source in zip(members, sources, strict=True)
-        ]
+        created = []
+        for info, own in zip(members, launches, strict=True):
+            (_, first), *followers = (
+                (launch, replace(source, path=paths.get(launch.info.node_id, source.path)))
+                for launch in own
+            )
+            extra = (*more, followers) if followers else more
+            created.append(group.create(info, self.config, self.plan, first, *extra))
+        return created
 
     def _fetch(
         self, snapshot: hub.Fetchable, group: WorkerGroup, members: list[WorkerInfo]
-    ) -> list[str]:
+    ) -> dict[str, str]:
         folders = self._folders.setdefault(snapshot, {})
         if lacking := {i.node_id: i.bundles[0] for i in members if i.node_id not in folders}:
             self.reporter.activity(f"downloading {snapshot.name}")
             environment, interrupt = group.cluster.environment, self.stop.raise_if_received
             folders |= hub.download(snapshot, lacking, self.reservation, environment, interrupt)
-        return [folders[info.node_id] for info in members]
+        return folders

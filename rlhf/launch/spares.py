@@ -11,7 +11,6 @@ from rlhf.rollout.replica import Replica
 from rlhf.runtime import survey
 from rlhf.runtime.failures import WorkerError
 from rlhf.runtime.groups import WorkerGroup
-from rlhf.runtime.host import WorkerInfo
 
 
 @dataclass
@@ -26,13 +25,17 @@ class Replacer:
         context, replicas = self.context, self.replicas
         nodes, dead = context.reservation.nodes, [death.info for death in deaths]
         trainers = {nodes[b].id for own in context.plan.layout.trainers.values() for b in own}
-        in_use = trainers | {info.node_id for info in (*replicas.members, *dead)}
+        in_use = trainers | {id for info in (*replicas.members, *dead) for id in info.node_ids}
         cause = context.restarts.cause_of(deaths[0], in_use)
         lost = cause.ids if isinstance(cause, NodeLost) else set()
         if lost & trainers:
             raise cause
         spares = survey.survey() if lost else []
-        placed = [info for info in dead if info.node_id not in lost or self._move(info, spares)]
+        placed = []
+        for info in dead:
+            parts = context.plan.layout.parts(info.bundles)
+            if all(nodes[part[0]].id not in lost or self._move(part, spares) for part in parts):
+                placed.append(info)
         if not placed and not replicas.members:
             raise cause
         if len(placed) < len(dead):
@@ -41,23 +44,23 @@ class Replacer:
         else:
             action = "Replacing it" if len(dead) == 1 else f"Replacing {len(dead)} replicas"
             action += " on a spare node" * bool(lost)
-        context.restarts.give_up({info.node_id for info in dead} & lost)
+        context.restarts.give_up({id for info in dead for id in info.node_ids} & lost)
         context.restarts.spend(cause, action, context.reporter.say)
         with replicas.cluster.calls.starting(context.config.cluster.timeout_s):
             members = [replicas.add(info) for info in placed]
             replicas.wait(context.create(replicas, members, self.judges))
 
-    def _move(self, info: WorkerInfo, spares: list[Node]) -> bool:
-        """Reserve a replica's bundles on the first of `spares` that is fit, and update its room."""
-        context, size = self.context, len(info.bundles)
-        old, gpus = context.reservation.nodes[info.bundles[0]], size * context.plan.layout.gpu
+    def _move(self, bundles: list[int], spares: list[Node]) -> bool:
+        """Reserve one node's bundles on the first of `spares` that is fit, and update its room."""
+        context, size = self.context, len(bundles)
+        old, gpus = context.reservation.nodes[bundles[0]], size * context.plan.layout.gpu
         for position, node in enumerate(spares):
             if node.cpus < size or node.gpus < gpus or (node.gpu_bytes or 0) < (old.gpu_bytes or 0):
                 continue
             try:
                 files = context.task.worker_files
                 folders.check_visible([node], context.folder, context.store, files)
-                context.reservation.place(dict.fromkeys(info.bundles, node))
+                context.reservation.place(dict.fromkeys(bundles, node))
             except (InputError, NodeLost) as error:
                 context.reporter.say(f"Warning: node {node.address} is no use as a spare: {error}")
                 spares[position] = replace(node, cpus=0)

@@ -18,6 +18,12 @@ class Layout:
     trainers: dict[str, list[int]]
     """For the actor and each role beside it, the bundle of every rank."""
     replicas: list[list[int]]
+    share: int | None = None
+    """If replicas span nodes, the bundles that one has on each."""
+
+    def parts(self, bundles: list[int]) -> list[list[int]]:
+        """A worker's bundles, node by node."""
+        return _cut(bundles, self.share or len(bundles))
 
     @property
     def rollout_bundles(self) -> set[int]:
@@ -36,7 +42,10 @@ def lay_out(config: Config, nodes: list[Node], roles: list[str]) -> Layout:
     room = {node: min(node.gpus, node.cpus) if gpu else node.cpus for node in nodes}
     room = dict(sorted(room.items(), key=lambda item: (-item[1], item[0].address, item[0].id)))
     budget = wanted or sum(room.values())
-    actor, replicas = _preset(config, budget if gpu else None, list(room.values()))
+    size = config.rollout.tensor_parallel
+    share = _share(size, list(room.values()))
+    fitting = sum(free // share for free in room.values()) * share // size
+    actor, replicas = _preset(config, budget if gpu else None, fitting)
     replicas = replicas if needs_engines(config) else []
     if "actor" not in roles:  # Only the replicas' bundles are needed.
         kept = sorted({bundle for replica in replicas for bundle in replica})
@@ -52,16 +61,36 @@ def lay_out(config: Config, nodes: list[Node], roles: list[str]) -> Layout:
         )
     if max(len(used), wanted or 0) > sum(room.values()) or len(used) > budget:
         raise _short(config, nodes, gpu, max(len(used), wanted or 0), len(actor), len(replicas))
-    homes = _assign(len(used), replicas, room, gpu)
+    if size > 1 and len(replicas) > fitting:
+        raise ShortOfResources(
+            f"rollout.tensor_parallel={size}: {share} bundles of a replica must fit one node. The "
+            f"nodes have room for {list(room.values())[:16]}, so {fitting} of {len(replicas)} "
+            "replicas fit",
+            len(used),
+            gpu,
+            {"rollout.bundles": None, "rollout.replicas": fitting},
+        )
+    parts = [part for replica in replicas if size > 1 for part in _cut(replica, share)]
+    homes = _assign(len(used), parts, room)
     order = {node: position for position, node in enumerate(room)}
     ranked = {
         role: sorted(bundles, key=lambda b: (order[homes[b]], b))
         for role, bundles in trainers.items()
     }
-    return Layout(gpu, homes, ranked, replicas)
+    return Layout(gpu, homes, ranked, replicas, share if share < size else None)
 
 
-def _preset(config: Config, gpus: int | None, room: list[int]) -> tuple[list[int], list[list[int]]]:
+def _share(size: int, room: list[int]) -> int:
+    """A replica's bundles on one node: all, if a node has room. Engines need equal shares."""
+    divisors = (share for share in range(size, 0, -1) if not size % share)
+    return next((n for n in divisors if sum(free // n for free in room) * n >= size), size)
+
+
+def _cut(bundles: list[int], size: int) -> list[list[int]]:
+    return [bundles[start : start + size] for start in range(0, len(bundles), size)]
+
+
+def _preset(config: Config, gpus: int | None, fitting: int) -> tuple[list[int], list[list[int]]]:
     """The bundles of the actor's ranks and of the replicas. Sizes left open fill the GPUs."""
     actor, rollout, size = config.actor, config.rollout, config.rollout.tensor_parallel
     ranks = _count("actor", "ranks", actor.ranks, actor.bundles, 1)
@@ -70,7 +99,7 @@ def _preset(config: Config, gpus: int | None, room: list[int]) -> tuple[list[int
     if gpus is not None:
         if count is None:
             spare = gpus - (ranks or gpus - gpus // 2) if split else ranks or gpus
-            count = max(1, min(spare // size, sum(free // size for free in room)))
+            count = max(1, min(spare // size, fitting))
         ranks = ranks or max(1, gpus - count * size if split else gpus)
     ranks, count = ranks or fewest_ranks(actor), count or 1
     named = rollout.bundles or []
@@ -80,7 +109,7 @@ def _preset(config: Config, gpus: int | None, room: list[int]) -> tuple[list[int
     flat = named or [b for b in range(len(taken) + count * size) if b not in taken][: count * size]
     if size > 1:
         _distinct("rollout.bundles", flat)
-    return trainer, [flat[start : start + size] for start in range(0, len(flat), size)]
+    return trainer, _cut(flat, size)
 
 
 def _count(
@@ -107,37 +136,21 @@ def _distinct(key: str, bundles: list[int]) -> list[int]:
     return bundles
 
 
-def _assign(count: int, replicas: list[list[int]], room: dict[Node, int], gpu: bool) -> list[Node]:
-    """First fit, with the replicas first, since each must stay on one node."""
-    size = len(replicas[0]) if replicas else 1
-    whole = replicas if size > 1 else []
-    placed = {bundle for replica in whole for bundle in replica}
+def _assign(count: int, parts: list[list[int]], room: dict[Node, int]) -> list[Node]:
+    """First fit, with the replicas' parts first, since each must stay on one node."""
+    placed = {bundle for part in parts for bundle in part}
     singles = [[bundle] for bundle in range(count) if bundle not in placed]
     homes: dict[int, Node] = {}
     left = dict(room)
-    for units in (whole, singles):
+    for units in (parts, singles):
         candidates = iter(room)
         node = next(candidates)
         for unit in units:
             while left[node] < len(unit):
-                if (following := next(candidates, None)) is None:
-                    raise _split_replica(size, len(replicas), list(room.values()), count, gpu)
-                node = following
+                node = next(candidates)
             left[node] -= len(unit)
             homes |= dict.fromkeys(unit, node)
     return [homes[bundle] for bundle in range(count)]
-
-
-def _split_replica(size: int, replicas: int, room: list[int], count: int, gpu: bool) -> InputError:
-    fitting = sum(free // size for free in room)
-    return ShortOfResources(
-        f"rollout.tensor_parallel={size}: a replica must fit one node. The nodes have room for "
-        f"{room[:16]} bundles, so {fitting} of {replicas} replicas fit",
-        count,
-        gpu,
-        {"rollout.bundles": None, "rollout.replicas": fitting or None}
-        | {"rollout.tensor_parallel": size if fitting else 1},
-    )
 
 
 def _short(

@@ -81,6 +81,11 @@ def _plan(config: Config, nodes: list[Node], shapes: dict[str, Shape]) -> Plan:
             f"rollout.tensor_parallel={config.rollout.tensor_parallel}: the transformers engine "
             "runs on one device. Use rollout.engine=vllm or sglang, or rollout.tensor_parallel=1"
         )
+    if engine == "sglang" and layout.share:
+        raise InputError(
+            f"rollout.tensor_parallel={config.rollout.tensor_parallel}: an SGLang replica must fit "
+            "one node. Lower it, or use rollout.engine=vllm"
+        )
     transports = _transports(config, layout, cuda) if "actor" in roles else []
     compiled = _compile(config, shapes, cuda)
     ranks = {role: len(bundles) for role, bundles in layout.trainers.items()}
@@ -118,6 +123,8 @@ def _transports(config: Config, layout: Layout, cuda: bool) -> list[str]:
             f"sync.ray_backend={unfit} cannot move tensors that are on {'GPUs' if cuda else 'CPUs'}"
             f", as this run's are. Use {usual} or nixl"
         )
+    if asked == "ray" and layout.share:
+        raise InputError("sync.transport=ray cannot reach a replica that spans nodes. Use auto")
     served = set(actor)
     occupied, chosen = {actor[0]}, []  # The group's first rank is the actor's first.
     for number, bundles in enumerate(layout.replicas):

@@ -13,6 +13,7 @@ from rlhf.models import Source
 from rlhf.planning.plan import Plan
 from rlhf.processes.worker import Failure
 from rlhf.rewards import Score
+from rlhf.rollout import followers
 from rlhf.rollout.engines import Engine, EngineSetup, start_engine
 from rlhf.rollout.scoring import Scorer
 from rlhf.rollout.texts import Decoder
@@ -28,7 +29,13 @@ class Replica(SyncedReplica):
     engine: Engine
 
     def __init__(
-        self, info: WorkerInfo, config: Config, plan: Plan, source: Source, judges: list[Any]
+        self,
+        info: WorkerInfo,
+        config: Config,
+        plan: Plan,
+        source: Source,
+        judges: list[Any],
+        further: followers.Followers | None = None,
     ) -> None:
         self.config, self.tokenizer = config, source.tokenizer()
         stop_tokens = source.stop_tokens(self.tokenizer)
@@ -41,7 +48,8 @@ class Replica(SyncedReplica):
             self._scorers[name] = Scorer(own, info, judges)
         self._decoder = Decoder(self.tokenizer, config, stop_tokens, player.renderer.template)
         self._failures = 0
-        super().__init__(start_engine(EngineSetup(config, plan, source, stop_tokens)))
+        setup = EngineSetup(config, plan, source, stop_tokens)
+        super().__init__(start_engine(followers.start(info, setup, further) if further else setup))
 
     @stores_part
     async def generate(self, *requests: GroupRequest) -> tuple[list[Sample | Failed], Part]:

@@ -148,7 +148,7 @@ class Calls:
                 self.stalled = True
                 raise RunError(self._stall(now - began))
             if self._start_s and now - checked > NODE_CHECK_S:
-                survey.require_alive({call.info.node_id for call in self.open if not call.then})
+                survey.require_alive({n for c in self.open if not c.then for n in c.info.node_ids})
                 checked = now
         call = event[0]
         if call not in self.open:

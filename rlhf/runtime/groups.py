@@ -38,6 +38,28 @@ def stacks(pids: dict[str, Call], members: list[WorkerInfo]) -> str:
     return "".join(notes)
 
 
+@dataclass(frozen=True)
+class Launch:
+    """All that it takes to start one worker, from any process."""
+
+    info: WorkerInfo
+    environment: Environment
+    place: Any
+
+    def start(self, host: type, **options: Any) -> Any:
+        """Workers ask Ray for nothing: the reservation holds their resources, so none can pend."""
+        actor = ray.remote(
+            num_cpus=0,
+            enable_task_events=False,  # They would double what a call costs the driver.
+            scheduling_strategy=self.place,
+            runtime_env={"env_vars": self.environment.given},
+            **options,
+        )
+        # `ps` and Ray's dashboard show the class's name.
+        named = type(self.info.role.title() + host.__name__.removeprefix("Async"), (host,), {})
+        return actor(named).remote(self.info, self.environment)
+
+
 @dataclass
 class ClusterContext:
     """What every group of a run shares."""
@@ -57,24 +79,25 @@ class ClusterContext:
         sharers = counts[node.id] * (2 if self.overlap and layout.beside_rollout() else 1)
         host = "127.0.0.1" if len(counts) == 1 else node.address
         log = self.logs / f"{role}-{rank}.log"
+        ids = frozenset(self.reservation.nodes[bundle].id for bundle in bundles)
         return WorkerInfo(
-            role, rank, size, node.address, node.id, host, bundles, sharers, log, working_dir()
+            role, rank, size, node.address, node.id, host, bundles, sharers, log, working_dir(), ids
         )
 
+    def launches(self, info: WorkerInfo) -> list[Launch]:
+        """For a worker, and for its follower on each further node that it spans."""
+        found = []
+        for number, part in enumerate(self.reservation.layout.parts(info.bundles)):
+            own, log = info, info.log.with_stem(f"{info.log.stem}-node-{number}")
+            if number:
+                own = replace(self.info(info.role, info.rank, info.size, part), log=log)
+            visible = devices.mask([self.reservation.devices[bundle] for bundle in part])
+            environment = replace(self.environment, given=self.environment.given | visible)
+            found.append(Launch(own, environment, self.reservation.strategy(part[0])))
+        return found
+
     def spawn(self, host: type, info: WorkerInfo, **options: Any) -> Any:
-        """Workers ask Ray for nothing: the reservation holds their resources, so none can pend."""
-        visible = devices.mask([self.reservation.devices[bundle] for bundle in info.bundles])
-        environment = replace(self.environment, given=self.environment.given | visible)
-        actor = ray.remote(
-            num_cpus=0,
-            enable_task_events=False,  # They would double what a call costs the driver.
-            scheduling_strategy=self.reservation.strategy(info.bundles[0]),
-            runtime_env={"env_vars": environment.given},
-            **options,
-        )
-        # `ps` and Ray's dashboard show the class's name.
-        named = type(info.role.title() + host.__name__.removeprefix("Async"), (host,), {})
-        self._spawned.append(actor(named).remote(info, environment))
+        self._spawned.append(self.launches(info)[0].start(host, **options))
         return self._spawned[-1]
 
     def end(self) -> None:

@@ -40,6 +40,8 @@ class WorkerInfo:
     """Workers that compute on this node at once, and so share its cores."""
     log: Path
     working_dir: str | None
+    node_ids: frozenset[str]
+    """Of all its bundles: a replica may span nodes."""
 
     def __str__(self) -> str:
         noun = "replica" if self.role == "rollout" else "rank"

@@ -1,5 +1,6 @@
 """Loops that disturb a live run."""
 
+import contextlib
 import ipaddress
 import json
 import os
@@ -39,6 +40,30 @@ def interrupt_then_drop(run):
             run.sync()
     run.actor.wait(run.actor.call(_drop_tensor))
     run.sync()
+
+
+def lose_a_node_then_corrupt(run):
+    """The replica's second node is lost in step 2. In the end, its new one loads a wrong number."""
+    replicas, syncer, folder = run.replicas, run._components.syncer, Path(run.config.run.dir)
+    for step in run.steps():
+        if step == 2:
+            (second,) = replicas.members[0].node_ids - {replicas.members[0].node_id}
+            _kill_node(second)
+        _learn(run, step)
+        run.sync()
+    replicas.wait(replicas.call_now(Replica.remember_disk))
+    syncer.prove()
+    print("The proof holds on sound ranks")
+    (folder / "corrupt").touch()
+    syncer.prove()
+
+
+def _kill_node(id):
+    processes = psutil.process_iter(["cmdline"])
+    (raylet,) = [p for p in processes if f"--node_id={id}" in (p.info["cmdline"] or [])]
+    for process in [raylet, *raylet.children(recursive=True)]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 def _learn(run, step):

@@ -44,7 +44,7 @@ def complaint(nodes, overrides, model):
         ("1x1x80", "rollout.engine_args.kv_cache_memory_bytes=80000000000", MEDIUM, "not fit"),
         ("2x8x80x512", "", FOURTEEN, "has 512 GiB of host memory"),
         ("1x8x80", "actor.ranks=16 rollout.tensor_parallel=4", LARGE, "Refused.*needs 16 GPUs"),
-        ("8x4x80", "rollout.tensor_parallel=8", HUGE, "Refused.*must fit one node"),
+        ("5x6x80", "rollout.tensor_parallel=8 rollout.replicas=3", LARGE, "must fit one node"),
     ],
 )
 def test_a_lack_of_memory_is_named_with_remedies_that_work(nodes, overrides, model, expected):

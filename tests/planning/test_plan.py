@@ -56,7 +56,7 @@ FEW_CPUS = [Node("a", "a", 2, 4, gpu_bytes=80 * GIB)]
         ("1x2x80", "actor.bundles=[0,1,2]", "needs 3 GPUs, but 2 are free"),
         (CPUS, "actor.ranks=4", "needs 4 CPUs, but 2 are free"),
         (FEW_CPUS, "actor.ranks=4", "only 2 of 4 GPUs have one"),
-        ("4x2x80", "rollout.tensor_parallel=4", "must fit one node"),
+        ("3x3x80", "rollout.tensor_parallel=4 rollout.replicas=2", "2 bundles.*must fit one node"),
         ("2x3x80", "rollout.tensor_parallel=2 rollout.replicas=3", "2 of 3 replicas fit"),
     ],
 )
@@ -83,6 +83,8 @@ def test_a_shortage_names_the_numbers_and_a_layout_that_works(nodes, overrides, 
         ("1x2x80", "placement.overlap=true", "must take turns"),
         ("1x1x80", "rollout.memory_fraction=0.02", "no room for the KV cache"),
         ("1x1x80", "cluster.gpus=1 actor.ranks=2", "but cluster.gpus=1"),
+        ("4x2x80", "rollout.tensor_parallel=4 placement=split sync.transport=ray", "spans nodes"),
+        ("4x2x80", "rollout.tensor_parallel=4 rollout.engine=sglang", "must fit one node"),
         (CPUS, "sync.transport=nccl", "needs GPUs"),
         (CPUS, "sync.transport=ray sync.ray_backend=nccl", "on CPUs.*Use gloo"),
         ("1x2x80", "placement=split sync.transport=ray sync.ray_backend=gloo", "Use nccl"),
@@ -111,7 +113,9 @@ def test_evaluating_alone_plans_no_trainer():
     st.sampled_from([SMALL, MEDIUM, SEVEN]),
     st.data(),
 )
-def test_no_plan_oversubscribes_a_device_or_splits_a_replica(sizes, placement, size, model, data):
+def test_no_plan_oversubscribes_a_device_or_splits_a_replica_needlessly(
+    sizes, placement, size, model, data
+):
     nodes = [Node(str(i), str(i), *free, gpu_bytes=80 * GIB) for i, free in enumerate(sizes)]
     config, maybe = Config(), st.none() | st.integers(1, 8)
     config.placement.name, config.rollout.tensor_parallel = placement, size
@@ -130,7 +134,11 @@ def test_no_plan_oversubscribes_a_device_or_splits_a_replica(sizes, placement, s
     for bundles in (*layout.trainers.values(), *layout.replicas):
         assert len(set(bundles)) == len(bundles)
     for replica in layout.replicas:
-        assert len(replica) == size and len({layout.nodes[bundle] for bundle in replica}) == 1
+        parts = layout.parts(replica)
+        assert len(replica) == size and len(set(map(len, parts))) == 1
+        assert all(len({layout.nodes[bundle] for bundle in part}) == 1 for part in parts)
+        room = max(min(node.gpus, node.cpus) if layout.gpu else node.cpus for node in nodes)
+        assert (len(parts) > 1) == (size > room)
     homes = [layout.nodes[bundle].id for bundle in layout.trainers["actor"]]
     assert homes == sorted(homes, key=homes.index), "ranks of one node are neighbours"
     assert config.actor.ranks in (None, len(homes))
@@ -169,3 +177,12 @@ def test_full_size_recipes_fit_an_8_gpu_node(recipe, model):
     roles += ["critic"] * (config.algorithm.advantage == "gae")
     made = make_plan(config, described("1x8x80"), dict.fromkeys(roles, model))
     assert len(made.layout.nodes) == 8 and max(made.memory.bundle_bytes) < 76 * GIB
+
+
+def test_a_replica_larger_than_a_node_takes_equal_shares_of_several():
+    layout = plan("4x2x80", "rollout.tensor_parallel=4").layout
+    homes = [[layout.nodes[bundle] for bundle in replica] for replica in layout.replicas]
+    assert [list(Counter(own).values()) for own in homes] == [[2, 2], [2, 2]]
+    named = plan("3x2x80", "rollout.tensor_parallel=4 placement=split rollout.bundles=[5,0,1,3]")
+    assert named.layout.parts(named.layout.replicas[0]) == [[5, 0], [1, 3]]
+    assert named.layout.trainers["actor"] == [2, 4] and named.transports == ["nccl"]

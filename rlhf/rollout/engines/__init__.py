@@ -2,7 +2,7 @@
 
 import pkgutil
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -19,12 +19,23 @@ STREAM_TOKENS = 16
 """With stop strings, a reply leaves an engine's process this many tokens at a time."""
 
 
+class Span(NamedTuple):
+    """One node's place in a replica that spans several."""
+
+    nodes: int
+    node: int
+    host: str
+    """Its own address."""
+    rendezvous: tuple[str, int]
+
+
 @dataclass(frozen=True)
 class EngineSetup:
     config: Config
     plan: Plan
     source: Source
     stop_tokens: list[int]
+    span: Span | None = None
 
     def stop_strings(self) -> StopStrings | None:
         """With a tokenizer of its own, so that the engine may use it on any one thread."""
@@ -69,3 +80,8 @@ def routes_of(reported: np.ndarray | None, shape: Shape, tokens: int) -> np.ndar
 
 def start_engine(setup: EngineSetup) -> Engine:
     return pkgutil.resolve_name(f"{__name__}.{setup.plan.engine}:Engine")(setup)
+
+
+def follow_engine(setup: EngineSetup) -> None:
+    """Run a further node's ranks, until one of them ends."""
+    pkgutil.resolve_name(f"{__name__}.{setup.plan.engine}:follow")(setup)

@@ -1,6 +1,7 @@
 """vLLM's async engine."""
 
 import functools
+import os
 import shutil
 from collections import Counter
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader import reload
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
 from rlhf.errors import RunError
 from rlhf.models import vision
@@ -140,6 +142,11 @@ class Engine:
         await self._llm.wake_up(["kv_cache"])
 
 
+def follow(setup: EngineSetup) -> None:
+    config = AsyncEngineArgs(**_arguments(setup)).create_engine_config(headless=True)
+    MultiprocExecutor(config, monitor_workers=False).start_worker_monitor(inline=True)
+
+
 def _executor(setup: EngineSetup) -> str:
     """Neither asks Ray for GPUs. With `mp`, the scheduler and each rank get a process.
 
@@ -176,6 +183,10 @@ def _arguments(setup: EngineSetup) -> dict[str, Any]:
         "max_num_seqs": setup.concurrency,
         "seed": config.run.seed,
     }
+    if span := setup.span:
+        os.environ.setdefault("VLLM_HOST_IP", span.host)
+        ours |= {"nnodes": span.nodes, "node_rank": span.node}
+        ours["master_addr"], ours["master_port"] = span.rendezvous
     if plan.replay_routes:
         ours |= {"enable_return_routed_experts": True, "enable_prefix_caching": True}
     if setup.source.images:
