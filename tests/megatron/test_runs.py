@@ -27,7 +27,7 @@ def expert_model(tmp_path_factory):
 @pytest.mark.parametrize(
     "layout",
     [
-        pytest.param("actor.pipeline_parallel=2", marks=pytest.mark.long),
+        "actor.pipeline_parallel=2",
         pytest.param("actor.tensor_parallel=2 placement.sleep=true", marks=pytest.mark.long),
         pytest.param("actor.sequence_parallel=2", marks=pytest.mark.long),
     ],
