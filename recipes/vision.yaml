@@ -13,7 +13,7 @@ data:
   train: ${here}/pictures.py:train
   val: ${here}/pictures.py:val
   prompts_per_step: 6
-  max_prompt_tokens: 64
+  max_prompt_tokens: 128
 reward:
   function: exact
 algorithm:

@@ -4,6 +4,7 @@ import re
 import shlex
 from pathlib import Path
 
+import families
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -42,7 +43,8 @@ def test_a_command_passes_every_check(page, arguments, tiny_model, tmp_path, mon
     code = "\n".join(blocks(page, ("python",))) + "\ndef brevity(completion): return 0"
     for name in ("mine.py", "my_reward.py"):
         Path(name).write_text(code)
-    dry = [f"model.path={tiny_model}", "run.dry=true", "cluster.describe=2x8x80"]
+    seer = "recipe=vision" in arguments and families.save(tmp_path / "seer", "idefics3")
+    dry = [f"model.path={seer or tiny_model}", "run.dry=true", "cluster.describe=2x8x80"]
     assert main([*shlex.split(arguments), *dry]) == 0, capsys.readouterr().err
 
 

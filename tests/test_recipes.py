@@ -21,7 +21,6 @@ def run(tmp_path, tiny_model, name, *overrides):
     if name == "vision":
         settings += [
             f"model.path={families.save(tmp_path / 'seer', 'idefics3')}",
-            "data.max_prompt_tokens=128",
         ]
     if re.search(r"_a\d+b", name):
         settings.append(f"model.path={families.save(tmp_path / 'experts', 'qwen3_moe')}")

@@ -14,6 +14,7 @@ from rlhf.errors import Damaged, InputError, RunError, Stopped
 from rlhf.launch import ending, preflight, start, starts
 from rlhf.launch import folder as folders
 from rlhf.launch.context import Context
+from rlhf.launch.models import Models, describe_models, fit_context, has_other_commits
 from rlhf.launch.restarts import Restarts
 from rlhf.launch.signals import StopSignal
 from rlhf.planning import nodes, plan_view
@@ -35,18 +36,18 @@ def say(text: str) -> None:
 
 def launch(given: Config) -> None:
     """`given` is never changed. What follows from the model, data and cluster goes into a copy."""
-    models = preflight.describe_models(given, say, {})
-    config = preflight.fit_context(given, models, say)
+    models = describe_models(given, say, {})
+    config = fit_context(given, models, say)
     if config.run.dry:
         return _dry_run(config, models)
     task = preflight.check(config, models, say)
     with connect.connected(config.cluster.address):
         config, folder = folders.locate(config, say)
         earlier = folders.earlier_identity(config, folder) if models.snapshots else {}
-        if preflight.has_other_commits(models, earlier):
+        if has_other_commits(models, earlier):
             say("The hub has newer files than this run began with. It keeps to its own")
-            models = preflight.describe_models(config, say, earlier)
-            config = preflight.fit_context(replace(config, data=given.data), models, say)
+            models = describe_models(config, say, earlier)
+            config = fit_context(replace(config, data=given.data), models, say)
             task = preflight.check(config, models, say)
         config = replace(config, run=replace(config.run, steps=task.steps))
         plan = _plan(config, task.models)
@@ -60,7 +61,7 @@ def launch(given: Config) -> None:
             say(f"Done: {', '.join(map(str, [*outputs, folder / 'report.html']))}")
 
 
-def _dry_run(config: Config, models: preflight.Models) -> None:
+def _dry_run(config: Config, models: Models) -> None:
     if bare := models.without_tokenizer():
         preview = f"{bare.key}={bare.path} has no tokenizer, so data and prompts were not checked"
     else:
@@ -75,7 +76,7 @@ def _dry_run(config: Config, models: preflight.Models) -> None:
     say(f"{plan_view.as_text(plan)}\n{preview}")
 
 
-def _plan(config: Config, models: preflight.Models) -> Plan:
+def _plan(config: Config, models: Models) -> Plan:
     return survey.when_ready(
         lambda found: make_plan(config, found, models.shapes), config.cluster.timeout_s, say
     )
@@ -115,7 +116,7 @@ def _with_restarts(
         again = True
 
 
-def _plan_again(config: Config, models: preflight.Models) -> Plan:
+def _plan_again(config: Config, models: Models) -> Plan:
     try:
         return _plan(config, models)
     except InputError as error:  # The config was fine: the cluster has shrunk.

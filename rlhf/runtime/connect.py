@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from rlhf.errors import InputError, Stopped
+from rlhf.errors import InputError, RunError, Stopped
 from rlhf.runtime.environment import QUIET, changed
 
 
@@ -136,6 +136,8 @@ def _embed(scratch: Path) -> None:
                 logging_level=logging.ERROR,
                 runtime_env={"env_vars": {"HOME": home}},
             )
+    except Exception as error:  # Ray raises the base class when a busy machine makes it time out.
+        raise RunError(f"Ray did not start on this machine: {error}") from error
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
