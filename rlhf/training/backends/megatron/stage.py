@@ -77,6 +77,8 @@ class Stage(nn.Module):
             (hidden,), self._received = self._received, []
         angles = self.rotary(hidden, given.positions[:, attended])
         routes = None if given.routes is None else given.routes[own]
+        if self.routers and self._balances:
+            self.routers.logits = {}
         for layer in self.layers.values():
             hidden = self._run(
                 layer, routes, hidden, position_embeddings=angles, segments=given.segments
