@@ -43,7 +43,7 @@ def plan_of(source, dtype="fp32"):
     memory = SimpleNamespace(gradient_checkpointing=True, local_sum=False)
     layout, routed = SimpleNamespace(replicas=[[0]]), bool(source.shape().experts)
     facts = {"dtype": dtype, "device": "cpu", "compile": False, "replay_routes": routed}
-    return SimpleNamespace(memory=memory, layout=layout, **facts)
+    return SimpleNamespace(memory=memory, layout=layout, engine="transformers", **facts)
 
 
 def backend_of(source, dtype="fp32", change=lambda config: None):

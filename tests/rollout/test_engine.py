@@ -25,7 +25,11 @@ def engine_of(path, stop_tokens=range(280, 320), stop=None, **arguments):
     config.rollout.stop = stop
     config.rollout.engine_args = arguments
     plan = SimpleNamespace(
-        dtype="fp32", device="cpu", replay_routes=False, layout=SimpleNamespace(replicas=[[0]])
+        dtype="fp32",
+        device="cpu",
+        replay_routes=False,
+        engine="transformers",
+        layout=SimpleNamespace(replicas=[[0]]),
     )
     return Engine(EngineSetup(config, plan, Source("model.path", path), list(stop_tokens)))
 
