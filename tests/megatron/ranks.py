@@ -46,7 +46,7 @@ def micro_batch(samples):
 def work(rank, size, job, config, plan, source):
     (folder := job["folder"]).mkdir(exist_ok=True)
     dist.init_process_group("gloo", f"file://{job['store']}", timedelta(minutes=4), size, rank)
-    info = WorkerInfo("actor", rank, size, "here", "a", "", [rank], size, folder, None)
+    info = WorkerInfo("actor", rank, size, "here", "a", "", [rank], size, folder, None, {"a"})
     actor, dims = Actor(info, config, plan, source), ParallelDims.of(config.actor, size)
     setup = BackendSetup(actor.model_spec(), dims, info, actor.device, config, plan)
     actor.backend = backend = start_backend(setup)
