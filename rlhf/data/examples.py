@@ -57,7 +57,7 @@ class ExampleRows(Rows):
                 f"{table.name}: algorithm={algorithm} trains on text only. To leave the images "
                 f"out, set data.hidden_columns=[{column[0]}]"
             )
-        self._sees = False
+        self.sees = False
         self._tools = renderer.chat and "tools" in set(table.columns) - set(config.hidden_columns)
         self.config = replace(
             config, hidden_columns=config.hidden_columns + ["tools"] * self._tools
