@@ -31,7 +31,7 @@ class IdleWorker:
         return self.call_method(request)
 
     def start(self, address):
-        return SimpleNamespace(data_rank=next(self._ranks), reports=True, why_padded=None)
+        return SimpleNamespace(data_rank=next(self._ranks), reports=True, why_padded=None, rounds=1)
 
     def lay_out(self, size):
         """As many buckets and tensors as a 7B model has."""
