@@ -1,4 +1,4 @@
-"""Times a training step on one GPU, through `python -m rlhf.train`, and optionally TRL's.
+"""Times a step on one GPU, through `python -m rlhf.train`, and optionally TRL's and verl's.
 
 A step runs from the end of one step to the end of the next, so the first is never timed.
 The peak of memory is the whole GPU's, from the start of the run.
@@ -9,6 +9,7 @@ import contextlib
 import itertools
 import json
 import re
+import shlex
 import statistics
 import subprocess
 import sys
@@ -25,28 +26,28 @@ COMPUTING = {"generate", "annotate", "annotate_as_base", "advantages", "learn", 
 
 @dataclass
 class Workload:
-    """How a workload differs from workload.yaml."""
-
+    prompts: int = 64
+    samples: int = 8
+    max_prompt: int = 512
+    max_reply: int = 1024
     mean_reply: int = 400
     questions: int = 1
     """GSM8K questions in one prompt."""
-    overrides: str = ""
+
+    def sizes(self):
+        return {
+            "data.prompts_per_step": self.prompts,
+            "rollout.samples_per_prompt": self.samples,
+            "data.max_prompt_tokens": self.max_prompt,
+            "rollout.max_new_tokens": self.max_reply,
+        }
 
 
 WORKLOADS = {
     "standard": Workload(),
-    "reasoning": Workload(2000, 1, "data.prompts_per_step=32 rollout.max_new_tokens=8192"),
-    "long-prompts": Workload(
-        400,
-        32,
-        "data.max_prompt_tokens=4096 rollout.samples_per_prompt=16 rollout.max_new_tokens=32",
-    ),
-    "documents": Workload(
-        100_000,
-        132,
-        "data.prompts_per_step=32 data.max_prompt_tokens=8704 rollout.samples_per_prompt=32 "
-        "rollout.max_new_tokens=200",
-    ),
+    "reasoning": Workload(prompts=32, max_reply=8192, mean_reply=2000),
+    "long-prompts": Workload(samples=16, max_prompt=4096, max_reply=32, questions=32),
+    "documents": Workload(32, 32, 8704, 200, mean_reply=100_000, questions=132),
 }
 
 
@@ -132,9 +133,16 @@ def main():
         default=[],
         help="a TRL setting to try, such as 32,liger,recompute",
     )
-    parser.add_argument("--trl-steps", type=int, default=4)
+    parser.add_argument(
+        "--verl",
+        action="append",
+        default=[],
+        help="a verl setting to try: its overrides in one string, which may be empty",
+    )
+    parser.add_argument("--verl-python", default="python", help="starts verl's environment")
+    parser.add_argument("--peer-steps", "--trl-steps", type=int, default=4)
     given = parser.parse_intermixed_args()
-    if min(given.steps, given.trl_steps) < 2:
+    if min(given.steps, given.peer_steps) < 2:
         parser.error("the first step is not timed, so two or more are needed")
     if given.trl and given.workload != "standard":
         parser.error("--trl runs the standard workload only")
@@ -155,20 +163,24 @@ def main():
         data = join_questions(data, workload.questions, given.out / f"{given.workload}.jsonl")
     keys = {"recipe": HERE / "workload.yaml", "model.path": model, "data.train": data}
     keys |= {"run.steps": given.steps, "run.dir": folder, "cluster.gpus": 1}
-    overrides = [f"{key}={value}" for key, value in keys.items()]
-    overrides += [*workload.overrides.split(), *given.overrides]
-    ours = measure("rlhf", [sys.executable, "-m", "rlhf.train", *overrides], folder)
-    print(json.dumps(ours), flush=True)
-    peers = []
-    for setting in given.trl:
-        folder = Path(tempfile.mkdtemp(prefix="trl-", dir=given.out))
-        command = [HERE / "trl_step.py", model, given.data, str(given.trl_steps), folder, setting]
-        peers.append(measure(f"trl {setting}", [sys.executable, *command], folder))
-        print(json.dumps(peers[-1]), flush=True)
+    overrides = [f"{key}={value}" for key, value in (keys | workload.sizes()).items()]
+    command = [sys.executable, "-m", "rlhf.train", *overrides, *given.overrides]
+    print(json.dumps(ours := measure("rlhf", command, folder)), flush=True)
+    starts = {"trl": [sys.executable], "verl": shlex.split(given.verl_python)}
+    for peer, python in starts.items():
+        speeds = []
+        for setting in getattr(given, peer):
+            folder = Path(tempfile.mkdtemp(prefix=f"{peer}-", dir=given.out))
+            more = [setting] if peer == "trl" else [*workload.sizes().values(), *setting.split()]
+            command = [HERE / f"{peer}_step.py", model, data, given.peer_steps, folder, *more]
+            theirs = measure(f"{peer} {setting}", [*python, *map(str, command)], folder)
+            print(json.dumps(theirs), flush=True)
+            speeds += [] if "failed" in theirs else [theirs["tokens_a_second"]]
+        if speeds and "failed" not in ours:
+            ratio = ours["tokens_a_second"] / max(speeds)
+            print(f"{ratio:.2f} times the tokens a second of {peer}'s best setting")
     if "failed" in ours:
         sys.exit(1)
-    if times := [peer["seconds_a_step"] for peer in peers if "failed" not in peer]:
-        print(f"{min(times) / ours['seconds_a_step']:.2f} times the speed of TRL's best setting")
 
 
 if __name__ == "__main__":

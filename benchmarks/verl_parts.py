@@ -1,0 +1,30 @@
+"""What verl's workers load: the reward, and packed attention that needs no flash-attn wheel.
+
+The kernel is torch's own copy of FlashAttention 2, which `rlhf` uses too.
+"""
+
+import torch
+from transformers import AttentionInterface
+
+last = {}
+"""Where the samples of a micro-batch start. Every layer asks."""
+
+
+def attend(module, query, key, value, attention_mask, *, position_ids, scaling=None, **_):
+    if last.get("positions") is not position_ids:
+        flat = position_ids.flatten()
+        starts = torch.cat([(flat == 0).nonzero().flatten(), flat.new_tensor([len(flat)])]).int()
+        last.update(positions=position_ids, starts=starts, longest=int(starts.diff().max()))
+    starts, longest = last["starts"], last["longest"]
+    q, k, v = (states[0].transpose(0, 1).to(value.dtype) for states in (query, key, value))
+    output = torch.ops.aten._flash_attention_forward(
+        q, k, v, starts, starts, longest, longest, 0.0, True, False, scale=scaling
+    )[0]
+    return output[None], None
+
+
+def reward(solution_str, **_):
+    return float(len(solution_str) % 2)
+
+
+AttentionInterface.register("varlen", attend)

@@ -1,0 +1,93 @@
+"""A workload on verl 0.9 with vLLM. step.py runs this, and reads its lines as it reads ours.
+
+Usage: verl_step.py MODEL DATA STEPS OUT PROMPTS SAMPLES PROMPT REPLY [KEY=VALUE ...]
+
+PROMPT and REPLY are the limits in tokens. In a key of verl's, `@` stands for `actor_rollout_ref.`.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas
+
+HERE = Path(__file__).resolve().parent
+SETTINGS = """
+algorithm.adv_estimator=grpo algorithm.rollout_correction.bypass_mode=true
+data.train_batch_size={prompts} data.max_prompt_length={prompt} data.max_response_length={reply}
+data.train_files={out}/rows.parquet data.val_files={out}/rows.parquet
+data.shuffle=false data.dataloader_num_workers=0
+@model.path={out}/model @model.external_lib=verl_parts
++@model.override_config.attn_implementation=varlen
+@model.use_liger=true @model.use_fused_kernels=true @model.enable_gradient_checkpointing=false
+@actor.strategy=fsdp2 @actor.ppo_mini_batch_size={prompts} @actor.use_dynamic_bsz=true
+@actor.ppo_max_token_len_per_gpu=12288 @actor.use_kl_loss=true
+@ref.log_prob_max_token_len_per_gpu=32768 @rollout.log_prob_max_token_len_per_gpu=32768
+@rollout.name=vllm @rollout.n={samples} @rollout.tensor_model_parallel_size=1
+@rollout.max_num_seqs={requests} @rollout.max_model_len={length}
+@rollout.gpu_memory_utilization=0.4 @rollout.agent.num_workers=4
+reward.custom_reward_function.path={here}/verl_parts.py reward.custom_reward_function.name=reward
+reward.num_workers=4 trainer.logger=[console] trainer.total_training_steps={steps}
+trainer.n_gpus_per_node=1 trainer.val_before_train=false trainer.save_freq=-1 trainer.test_freq=-1
++ray_kwargs.ray_init.include_dashboard=false +ray_kwargs.ray_init.address=local
+"""
+FIGURE = r"(timing_s/\w+|perf/total_num_tokens):(?:np\.\w+\()?([\d.e+-]+)"
+
+
+def with_full_vocabulary(model, out):
+    """verl never samples ids past the tokenizer's, which would shorten the replies."""
+    out.mkdir()
+    for file in model.iterdir():
+        if file.name != "tokenizer.json":
+            (out / file.name).symlink_to(file.resolve())
+    tokenizer = json.loads((model / "tokenizer.json").read_text())
+    words = tokenizer["model"]["vocab"]
+    size = json.loads((model / "config.json").read_text())["vocab_size"]
+    words |= {f"w{n}w": n for n in range(len(words), size)}
+    (out / "tokenizer.json").write_text(json.dumps(tokenizer))
+
+
+def write_rows(data, out):
+    rows = [json.loads(line) for line in data.read_text().splitlines()]
+    prompts = [[{"role": "user", "content": r.get("prompt") or r["question"]}] for r in rows]
+    fixed = {"data_source": "benchmark", "reward_model": {"ground_truth": ""}}
+    pandas.DataFrame([{"prompt": prompt} | fixed for prompt in prompts]).to_parquet(out)
+
+
+def arguments(out, steps, prompts, samples, prompt, reply, *more):
+    sizes = {"prompts": prompts, "samples": samples, "prompt": prompt, "reply": reply}
+    sizes |= {"requests": int(prompts) * int(samples), "length": int(prompt) + int(reply)}
+    words = [w.format(out=out, here=HERE, steps=steps, **sizes) for w in SETTINGS.split()]
+    return [re.sub(r"^(\+*)@", r"\1actor_rollout_ref.", word) for word in [*words, *more]]
+
+
+def main(model, data, steps, out, *sizes):
+    out = Path(out).resolve()
+    with_full_vocabulary(Path(model), out / "model")
+    write_rows(Path(data), out / "rows.parquet")
+    command = [sys.executable, "-m", "verl.trainer.main_ppo", *arguments(out, steps, *sizes)]
+    variables = os.environ | {"PYTHONPATH": f"{HERE}:{os.environ.get('PYTHONPATH', '')}"}
+    step = tokens = 0
+    with (
+        subprocess.Popen(
+            command, stdout=subprocess.PIPE, text=True, cwd=out, env=variables
+        ) as verl,
+        (out / "metrics.jsonl").open("w") as metrics,
+    ):
+        for line in verl.stdout:
+            figures = {name: float(value) for name, value in re.findall(FIGURE, line)}
+            if "perf/total_num_tokens" in figures:
+                step, tokens = step + 1, tokens + figures.pop("perf/total_num_tokens")
+                print(json.dumps({"tokens/total": tokens} | figures), file=metrics)
+                parts = " ".join(f"{name[9:]} {value:.1f}" for name, value in figures.items())
+                print(f"step {step}/{steps} {parts}", flush=True)
+            elif "TaskRunner" not in line:  # It prints the whole config.
+                print(line[:300].rstrip(), file=sys.stderr)
+    return verl.returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
