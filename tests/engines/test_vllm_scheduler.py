@@ -156,5 +156,14 @@ def test_replies_are_those_of_a_plain_loop(config, seed, blocks, depth):
     assert scheduler.get_kv_cache_usage() == 0 and not scheduler._replies
 
 
-def test_another_kind_of_cache_gets_the_stock_scheduler(config):
-    assert type(create(config, 40, window=32)).__module__.startswith("vllm.")
+@pytest.mark.parametrize("reason", ["full attention", "vLLM 0.33.0", "Request has no num_"])
+def test_the_short_cut_says_why_it_steps_aside(config, reason, monkeypatch, capsys):
+    from vllm.v1.request import Request
+
+    if "vLLM" in reason:
+        monkeypatch.setattr("vllm.__version__", "0.33.0")
+    if "Request" in reason:
+        monkeypatch.setattr(Request, "__init__", lambda self: None)
+    scheduler = create(config, 40, window=32 if reason == "full attention" else None)
+    assert type(scheduler).__module__.startswith("vllm.")
+    assert reason in capsys.readouterr().out

@@ -9,33 +9,53 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import vllm
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.kv_cache_interface import FullAttentionSpec
 from vllm.v1.outputs import LogprobsLists
-from vllm.v1.request import RequestStatus
+from vllm.v1.request import Request, RequestStatus
 
 HELD_TOKENS = 64
 """A reply's tokens leave the engine's process this many at a time, and at its end.
 
 A request that is searched for stop strings asks for fewer, with its `stream_interval`.
 """
+KNOWN_VERSION = "0.32."
+CHANGED_FIELDS = {
+    Scheduler: "running prev_step_scheduled_req_ids",
+    Request: "num_computed_tokens num_in_flight_tokens num_output_placeholders",
+}
+"""vLLM's private state that the short cut writes. Under another name, it would go stale."""
 
 
 def create(vllm_config: Any, kv_cache_config: Any, **arguments: Any) -> Any:
-    """The short cut knows one kind of cache and one token a step. Other set-ups get vLLM's own."""
-    caches = [type(group.kv_cache_spec) for group in kv_cache_config.kv_cache_groups]
-    extras = (
-        vllm_config.speculative_config,
-        vllm_config.kv_transfer_config,
-        vllm_config.aux_output_config.enabled,
-        vllm_config.model_config.is_multimodal_model,
-        vllm_config.parallel_config.pipeline_parallel_size > 1,
-    )
-    stock = AsyncScheduler if vllm_config.scheduler_config.async_scheduling else Scheduler
-    chosen = ShortCut if caches == [FullAttentionSpec] and not any(extras) else stock
+    """The short cut where it applies, and otherwise vLLM's own scheduler."""
+    chosen = ShortCut
+    if reason := _why_stock(vllm_config, kv_cache_config):
+        print(f"rlhf leaves scheduling to vLLM, which is slower for small models: {reason}")
+        chosen = AsyncScheduler if vllm_config.scheduler_config.async_scheduling else Scheduler
     return chosen(vllm_config=vllm_config, kv_cache_config=kv_cache_config, **arguments)
+
+
+def _why_stock(config: Any, cache: Any) -> str | None:
+    """The short cut knows one version of vLLM, one kind of cache, and one token a step."""
+    if not vllm.__version__.startswith(KNOWN_VERSION):
+        return f"this is vLLM {vllm.__version__}, not {KNOWN_VERSION}x"
+    for owner, names in CHANGED_FIELDS.items():
+        if missing := sorted(set(names.split()) - set(owner.__init__.__code__.co_names)):
+            return f"its {owner.__name__} has no {missing[0]}"
+    caches = [type(group.kv_cache_spec) for group in cache.kv_cache_groups]
+    obstacles = {
+        "the cache is not that of full attention alone": caches != [FullAttentionSpec],
+        "speculative decoding is on": config.speculative_config,
+        "the cache is transferred": config.kv_transfer_config,
+        "routes are reported": config.aux_output_config.enabled,
+        "the model takes images": config.model_config.is_multimodal_model,
+        "the model is in a pipeline": config.parallel_config.pipeline_parallel_size > 1,
+    }
+    return next((reason for reason, holds in obstacles.items() if holds), None)
 
 
 class _Reply:
