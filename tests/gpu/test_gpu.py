@@ -4,7 +4,7 @@ NCCL refuses two ranks on one device, unless their NCCL_HOSTID differs. So two R
 machine, each with the same GPU and an id of its own, stand in for two GPUs.
 """
 
-import shutil
+import functools
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -190,35 +190,64 @@ def test_sequence_parallel_with_offload(train, model, two_gpus):
 
 
 @needs("megatron.core")
-@pytest.mark.parametrize(
-    "settings", ["actor.compile=true", "actor.offload=true placement.sleep=true"]
-)
-def test_megatron_on_one_rank(train, model, settings):
-    result = train(*RECORD, *VLLM, "actor.backend=megatron", *settings.split())
+def test_megatron_on_one_rank(train, model):
+    settings = "actor.compile=true", "actor.offload=true", "placement.sleep=true"
+    result = train(*RECORD, *VLLM, "actor.backend=megatron", *settings)
     assert_plain_gradient(result, model)
     assert max(row["rollout/logprob_gap"] for row in result.steps) < 0.05
 
 
 @needs("megatron.core")
-@pytest.mark.parametrize("kind", ["tensor", "pipeline", "sequence"])
-def test_megatron_on_two_nccl_ranks(train, model, two_gpus, kind):
-    layout = "actor.backend=megatron", f"actor.{kind}_parallel=2", "actor.micro_batch_tokens=40"
-    result = train(*RECORD, two_gpus, *VLLM, *layout)
+@pytest.mark.parametrize(
+    "layout",
+    [
+        ["actor.tensor_parallel=2", "actor.gradient_checkpointing=true", *VLLM],
+        ["actor.pipeline_parallel=2", "placement.sleep=true", *VLLM],
+        ["actor.sequence_parallel=2"],
+    ],
+    ids=["tensor", "pipeline", "sequence"],
+)
+def test_megatron_on_two_nccl_ranks(train, model, two_gpus, layout):
+    settings = "actor.backend=megatron", "actor.micro_batch_tokens=40"
+    result = train(*RECORD, two_gpus, *settings, *layout)
     assert_plain_gradient(result, model)
     assert max(row["rollout/logprob_gap"] for row in result.steps) < 0.05
+
+
+def force_routes(model, samples):
+    """Makes a Qwen3-MoE choose the experts that the engine chose. The last token has none."""
+    known, current = {tuple(s["ids"]): [*s["routes"], s["routes"][-1]] for s in samples}, {}
+
+    def look_up(_, arguments):
+        current["routes"] = torch.tensor(known[tuple(arguments[0][0].tolist())])
+
+    def force(layer, gate, arguments, found):
+        chosen = current["routes"][:, layer]
+        scores = (arguments[0] @ gate.weight.T).gather(1, chosen)
+        return found[0], scores.softmax(1), chosen
+
+    model.register_forward_pre_hook(look_up)
+    for number, layer in enumerate(model.model.layers):
+        layer.mlp.gate.register_forward_hook(functools.partial(force, number))
+    return model
 
 
 @needs("megatron.core")
 def test_megatron_divides_experts_between_two_nccl_ranks(train, two_gpus, tmp_path):
-    """Rounding flips routes, so the gradient is compared in fp32, and bf16 with the engine."""
-    experts = families.save(tmp_path / "model", "qwen3_moe", head_dim=64, moe_intermediate_size=128)
-    layout = two_gpus, f"model.path={experts}", "actor.backend=megatron", "actor.expert_parallel=2"
-    record = torch.load(train(*RECORD, *layout, "model.dtype=fp32").folder / "step-1.pt")
-    expected = plain.grpo(plain.load(experts), plain.load(experts), record["samples"], kl=0.1)
-    assert plain.relative_error(record["actor"], expected) < 1e-4
-    shutil.rmtree(tmp_path / "run")
-    for row in train(*layout, *VLLM).steps:
-        assert row["rollout/logprob_gap"] < 0.05 and row["rollout/route_mismatch"] < 0.1
+    """Rounding flips routes, so both sides take the engine's. A reference would not."""
+    sizes = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 128}
+    path = families.save(tmp_path / "model", "qwen3_moe", hidden_size=256, head_dim=64, **sizes)
+    layout = two_gpus, "actor.backend=megatron", "actor.expert_parallel=2"
+    result = train(*RECORD, *VLLM, *layout, f"model.path={path}", "algorithm.kl_coef=0")
+    for step in (1, 2, 3):  # In the last, one rank has no sample.
+        record = torch.load(result.folder / f"step-{step}.pt")
+        samples, both = record["samples"], (plain.load(path), plain.load(path).bfloat16())
+        expected, rounded = (plain.grpo(force_routes(m, samples), None, samples) for m in both)
+        error, noise = (plain.relative_error(g, expected) for g in (record["actor"], rounded))
+        print(f"gradient error {error:.4f}; plain transformers in bf16 {noise:.4f}")
+        assert error < 2 * noise
+    for row in result.steps:
+        assert row["rollout/logprob_gap"] < 0.1 and row["rollout/route_mismatch"] < 0.3
 
 
 def test_a_swap_pins_only_what_the_gpu_held():

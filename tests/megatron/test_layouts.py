@@ -21,6 +21,7 @@ MODELS = {
     "qwen3": {},
     "qwen3_moe": {},
     "replayed": {},
+    "lopsided": {"num_experts_per_tok": 1},
     "deepseek_v3": {"n_group": 2, "n_routed_experts": 8},
 }
 SETTINGS = """actor.backend=megatron actor.lr=1e-2 actor.eps=1e-3 actor.weight_decay=0.1
@@ -48,6 +49,7 @@ EXACT = {
         "qwen2 tensor recomputed",
         "replayed interleaved recomputed",
         "replayed tensor expert recomputed",
+        "lopsided expert recomputed",
         "deepseek_v3 tensor expert",
         "deepseek_v3 interleaved",
         "deepseek_v3 context",
@@ -81,7 +83,7 @@ OTHERS = [
 ]
 
 
-def draw(step, replayed):
+def draw(step, routes_of=None):
     """Three groups, each with one prompt. Replies hold tool output, and the padding token."""
     rng, samples = np.random.default_rng(step), []
     for group, count in enumerate((4, 5, 4)):
@@ -92,17 +94,21 @@ def draw(step, replayed):
             advantage = (reward - statistics.mean(rewards)) / (statistics.stdev(rewards) + 1e-6)
             sample = {"id": (group, index), "ids": list(map(int, ids)), "trained": True}
             sample |= {"mask": list(map(bool, mask)), "reward": reward, "advantage": advantage}
-            samples.append(sample | ({"routes": routes_of(np.array(ids))} if replayed else {}))
+            samples.append(sample | ({"routes": routes_of(np.array(ids))} if routes_of else {}))
     return samples
 
 
-def routes_of(ids):
+def spread(ids):
     """Two of four experts, by token and layer alone."""
     first = ids[:, None] + np.arange(5)
     return np.stack([first % 4, (first + 1 + ids[:, None] // 4 % 3) % 4], -1)
 
 
-def force_routes(model):
+ROUTES = {"replayed": spread, "lopsided": lambda ids: np.zeros((len(ids), 5, 1), int)}
+"""Qwen3-MoE, with forced routes. A lopsided one leaves an expert idle, and a whole rank."""
+
+
+def force_routes(model, routes_of):
     seen = {}
 
     def remember(_, arguments):
@@ -127,14 +133,14 @@ class Trials:
         )
 
     def _model(self, name):
-        family = name.replace("replayed", "qwen3_moe")
+        family = "qwen3_moe" if name in ROUTES else name
         return families.save(self.root / name, family, num_hidden_layers=5, **MODELS[name])
 
     def job(self, case):
         earlier, _, own = case.rpartition(" > ")
         name, *words = own.split()
         settings = " ".join([SETTINGS, f"model.path={self.model(name)}", *map(WORDS.get, words)])
-        steps = [draw(step, name == "replayed") for step in (1, 2)[bool(earlier) :]]
+        steps = [draw(step, ROUTES.get(name)) for step in (1, 2)[bool(earlier) :]]
         resume = earlier and self.root / earlier / "step-1"
         job = {"settings": settings.split(), "steps": steps, "resume": resume}
         return job | {"folder": self.root / case, "store": self.root / f"store-{abs(hash(case))}"}
@@ -162,8 +168,8 @@ class Trials:
 
     def _expected(self, name):
         model, found = plain.load(self.model(name)), {}
-        if name == "replayed":
-            force_routes(model)
+        if name in ROUTES:
+            force_routes(model, ROUTES[name])
         parameters = {f"model.{n}": p for n, p in model.named_parameters()}
         groups = [
             {"params": [p for p in parameters.values() if p.ndim > 1], "weight_decay": 0.1},
@@ -171,9 +177,9 @@ class Trials:
         ]
         adam = torch.optim.AdamW(groups, lr=1e-2, eps=1e-3)
         with torch.no_grad():
-            found["scores"] = {s["id"]: plain.score(model, s, 0.7) for s in draw(1, False)}
+            found["scores"] = {s["id"]: plain.score(model, s, 0.7) for s in draw(1)}
         for step in (1, 2):
-            for own, gradient in plain.grpo(model, None, draw(step, False), 0.7, 0, 0.1).items():
+            for own, gradient in plain.grpo(model, None, draw(step), 0.7, 0, 0.1).items():
                 parameters[own].grad = gradient
             norm = float(torch.nn.utils.clip_grad_norm_(parameters.values(), 0.5))
             found.setdefault("norm", norm)

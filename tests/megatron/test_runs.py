@@ -28,8 +28,8 @@ def expert_model(tmp_path_factory):
     "layout",
     [
         "actor.pipeline_parallel=2",
-        pytest.param("actor.tensor_parallel=2 placement.sleep=true", marks=pytest.mark.long),
-        pytest.param("actor.sequence_parallel=2", marks=pytest.mark.long),
+        pytest.param("actor.tensor_parallel=2 actor.offload=true", marks=pytest.mark.long),
+        pytest.param("actor.sequence_parallel=2 placement.sleep=true", marks=pytest.mark.long),
     ],
 )
 def test_ppo_has_the_plain_gradients(train, tiny_model, other_model, layout):

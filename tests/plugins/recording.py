@@ -1,5 +1,6 @@
 """Loops that write down what was trained on, and the gradient that the optimizer saw."""
 
+import contextlib
 import pickle
 
 import torch
@@ -11,11 +12,13 @@ from rlhf.samples import sequences_of
 
 def whole(worker, key):
     """One part of the trained parameters' state, gathered from the ranks' pieces."""
-    state = worker.backend.sharding.state()
-    found = {name: torch.zeros(shape, device=worker.device) for name, shape in state.shapes.items()}
-    for piece in state.pieces:
-        if piece.key == key and not state.copy:
-            found[piece.parameter][tuple(slice(r.start, r.stop) for r in piece.box)] = piece.tensor
+    with getattr(worker.backend.sharding, "resident", contextlib.nullcontext)():  # Megatron's.
+        state = worker.backend.sharding.state()
+        found = {name: torch.zeros(s, device=worker.device) for name, s in state.shapes.items()}
+        for piece in state.pieces:
+            if piece.key == key and not state.copy:
+                box = tuple(slice(r.start, r.stop) for r in piece.box)
+                found[piece.parameter][box] = piece.tensor
     for tensor in found.values():
         torch.distributed.all_reduce(tensor)
     return {name: tensor.cpu() for name, tensor in found.items()}
@@ -43,7 +46,7 @@ def surplus_bytes(payload):
 
 
 def tokens(payload):
-    return {name: payload[name].tolist() for name in ("ids", "mask")} | {
+    return {name: payload[name].tolist() for name in payload.keys() & {"ids", "mask", "routes"}} | {
         "images": list(payload["images"].files) if "images" in payload else []
     }
 

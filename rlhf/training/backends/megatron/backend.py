@@ -41,7 +41,7 @@ class MegatronBackend(TrainBackend):
         self._setup, self._stash = setup, Stash(setup.device)
         self._dropped: list[tuple[Tensor, int]] = []
         self._has_gradient = False
-        model = spec.source.skeleton()
+        model = spec.source.skeleton().float()  # A router's bias stays so, whatever the config.
         model.set_attn_implementation(attention.NAME)
         for parameter in model.parameters():
             parameter.data = parameter.data.to(dtype)
@@ -186,6 +186,7 @@ def _join(setup: BackendSetup, expert_count: int, text: Any) -> TransformerConfi
         num_moe_experts=expert_count or None,
         moe_ffn_hidden_size=text.moe_intermediate_size if expert_count else None,
         moe_router_topk=text.num_experts_per_tok if expert_count else 2,
+        moe_router_pre_softmax=True,  # It has no router, but would refuse one expert a token.
         moe_token_dispatcher_type="alltoall",
         sequence_parallel=dims.tensor > 1,
         variable_seq_lengths=True,

@@ -18,6 +18,7 @@ from torch.nn.functional import embedding, grouped_mm, linear
 
 from rlhf.models.logits import LogitRule
 from rlhf.training.backends.hf.head import Head
+from rlhf.training.transfer import upload
 
 
 def gathered(states: Tensor, group: Any) -> Tensor:
@@ -30,12 +31,14 @@ def _scattered(states: Tensor, group: Any) -> Tensor:
 
 
 def embed(table: nn.Embedding, ids: Tensor, group: Any) -> Tensor:
-    """This rank's slice of the tokens, from the rank that has each one's row."""
-    rows = len(table.weight)
+    """This rank's slice of [1, tokens], from the rank that has each one's row."""
+    if group.size() == 1:  # A compiled layer would be compiled again for the view below.
+        return table(ids)
+    rows, ids = len(table.weight), ids[0]
     first, padding = group.rank() * rows, table.padding_idx  # That row gets no gradient.
     own_padding = padding - first if padding in range(first, first + rows) else None
     found = embedding((ids - first).clamp(0, rows - 1), table.weight, own_padding)
-    return _scattered(found * (ids // rows == group.rank())[:, None], group)
+    return _scattered(found * (ids // rows == group.rank())[:, None], group)[None]
 
 
 def parallelise(layer: Any, config: Any, groups: ProcessGroupCollection) -> None:
@@ -73,11 +76,26 @@ def _run_experts(
     routed = torch.zeros_like(by_expert, dtype=torch.bool).scatter_(1, chosen, True)
     sent = dispatcher.dispatch_preprocess(states, routed, by_expert.scatter(1, chosen, weights))
     states, counts, weights = dispatcher.dispatch_postprocess(*dispatcher.token_dispatch(*sent))
-    ends = counts.cumsum(0).to(states.device, torch.int32)
-    gate, up = grouped_mm(states, experts.gate_up_proj.mT, offs=ends).chunk(2, -1)
+    gate, up = by_groups(states, experts.gate_up_proj, counts).chunk(2, -1)
     inner = (experts.act_fn(gate) * up * weights[:, None]).to(states.dtype)
-    results = dispatcher.combine_preprocess(grouped_mm(inner, experts.down_proj.mT, offs=ends))
-    return dispatcher.combine_postprocess(dispatcher.token_combine(results))
+    results = dispatcher.combine_preprocess(by_groups(inner, experts.down_proj, counts))
+    # A GPU adds a token's results in no fixed order. In bf16 each order would round differently.
+    return dispatcher.combine_postprocess(dispatcher.token_combine(results).float()).to(inner.dtype)
+
+
+def by_groups(states: Tensor, matrices: Tensor, counts: Tensor) -> Tensor:
+    """Each expert's linear layer, on its run of `counts` rows. Those numbers are on the host.
+
+    Nothing rests on what the kernel does with no rows: on a B200 it leaves such an expert's
+    gradient unwritten.
+    """
+    if not len(states):  # Still a part of the graph, or this rank would miss the way back.
+        return linear(states, matrices[0])
+    ends, matrices = upload(counts.cumsum(0).int().numpy(), states.device), matrices.mT
+    if torch.is_grad_enabled() and matrices.requires_grad and not counts.all():
+        idle = upload((counts == 0).numpy(), states.device)[:, None, None]
+        matrices.register_hook(lambda gradient: gradient.masked_fill(idle, 0))
+    return grouped_mm(states, matrices, offs=ends)
 
 
 class ShardedHead(Head):

@@ -43,8 +43,7 @@ class Optimizer:
         tied = stages[0].share_embeddings_and_output_weights and setup.dims.pipeline > 1
         for name, parameter in parameters.items():
             vars(parameter).update(
-                allreduce=".experts."
-                not in name,  # Experts have data-parallel groups of their own.
+                allreduce=".experts." not in name,  # Experts have their own data-parallel groups.
                 sum_gradients_across_tp_domain=not split_of(name),
                 shared_embedding=tied and "embed_tokens" in name,
             )

@@ -72,7 +72,7 @@ class Stage(nn.Module):
         given.segments.group = groups.cp if groups.cp.size() > 1 else None
         attended, own = (_slice(given, group) for group in (groups.cp, groups.tp_cp))
         if self.embed_tokens:
-            hidden = layers.embed(self.embed_tokens, given.ids[0, attended], groups.tp)[None]
+            hidden = layers.embed(self.embed_tokens, given.ids[:, attended], groups.tp)
         else:
             (hidden,), self._received = self._received, []
         angles = self.rotary(hidden, given.positions[:, attended])
