@@ -1,126 +1,189 @@
-"""Times SFT or DPO through `python -m rlhf.train`, and TRL's trainer on the same rows.
+"""Times SFT and DPO through `python -m rlhf.train`, and TRL's trainers on the same rows.
 
-A row is a GSM8K question with its solution; DPO rejects the next row's. The first step is not
-timed. Both count a pair's prompt twice.
+A row is a GSM8K question with its solution; DPO rejects the next row's. Every step is one update on
+the same rows, which TRL gets sorted by length, so that it pads little. The time is the median,
+without the first step. Both sides count a pair's prompt twice, and neither counts padding.
+
+A TRL setting is ALGORITHM:MICRO_BATCH and any of ,liger ,packing ,recompute ,compile ,bf16. Without
+bf16 it keeps fp32 weights, as rlhf does. A micro-batch that does not fit is halved.
 """
 
 import argparse
+import contextlib
+import itertools
 import json
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-LONGEST = 1024
+LONGEST = 512
+REPLIES = {"sft": ["completion"], "dpo": ["chosen", "rejected"]}
+SETTINGS = ["sft:32,liger,packing", "sft:32,liger", "dpo:16,liger"]
+OUT_OF_MEMORY = 3
 
 
-def write_rows(source, algorithm, path):
-    rows = [json.loads(line) for line in Path(source).read_text().splitlines()]
-    names = ["completion"] if algorithm == "sft" else ["chosen", "rejected"]
-    with path.open("w") as file:
-        for number, row in enumerate(rows):
-            written = {"prompt": [{"role": "user", "content": row["question"]}]}
-            for shift, name in enumerate(names):
-                reply = rows[(number + shift) % len(rows)]["answer"]
-                written[name] = [{"role": "assistant", "content": reply}]
-            print(json.dumps(written), file=file)
+def rows_of(given, algorithm):
+    source = [json.loads(line) for line in Path(given.data).read_text().splitlines()]
+    return [
+        {"prompt": [{"role": "user", "content": source[number]["question"]}]}
+        | {
+            name: [{"role": "assistant", "content": source[number + shift]["answer"]}]
+            for shift, name in enumerate(REPLIES[algorithm])
+        }
+        for number in range(given.rows)
+    ]
 
 
-def measure(name, command, folder):
-    """Runs a trainer that prints a line starting "step N/" after each step."""
-    with subprocess.Popen([sys.executable, *command], stdout=subprocess.PIPE, text=True) as trainer:
-        ends = [time.perf_counter() for line in trainer.stdout if re.match(r"step +[1-9]", line)]
-    if trainer.returncode:
-        return {"name": name, "failed": trainer.returncode}
-    lines = (folder / "metrics.jsonl").read_text().splitlines()
-    first, last = (json.loads(lines[index])["tokens/total"] for index in (0, -1))
-    seconds = ends[-1] - ends[0]
-    return {
-        "name": name,
-        "tokens": last - first,
-        "tokens_a_second": round((last - first) / seconds),
-    }
+def start(*command):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    return subprocess.Popen([sys.executable, "-u", *command], **pipes)
 
 
-def train_with_trl(given, rows, folder):
+def measure(name, trainer, folder):
+    """Follows a trainer that prints a line starting "step N/" after each. Gives tokens a second."""
+    began, ends = time.perf_counter(), []
+    with contextlib.suppress(BrokenPipeError):
+        trainer.stdin.close()
+    for line in trainer.stdout:
+        ends += [time.perf_counter()] * bool(re.match(r"step +[1-9]", line))
+        print(line, end="", file=sys.stderr)
+    result = {"name": name, "status": trainer.wait(), "wall_s": round(time.perf_counter() - began)}
+    if not trainer.returncode:
+        seconds = [later - earlier for earlier, later in itertools.pairwise(ends)]
+        tokens = json.loads((folder / "metrics.jsonl").read_text().splitlines()[0])["tokens/total"]
+        result |= {"tokens_a_step": tokens, "seconds": [round(own, 3) for own in seconds]}
+        result["tokens_a_second"] = round(tokens / statistics.median(seconds))
+    print(json.dumps(result), flush=True)
+    return result.get("tokens_a_second", 0)
+
+
+def measure_rlhf(given, algorithm, scratch):
+    rows, folder = scratch / f"{algorithm}.jsonl", scratch / algorithm
+    rows.write_text("\n".join(map(json.dumps, rows_of(given, algorithm))))
+    keys = {"algorithm": algorithm, "model.path": given.model, "data.train": rows}
+    keys |= {"data.prompts_per_step": given.rows, "data.max_prompt_tokens": LONGEST}
+    keys |= {"data.overlong": "cut_right", "run.steps": given.steps, "actor.ranks": 1}
+    keys |= {"run.keep_checkpoints": 0, "run.max_restarts": 0, "run.dir": folder}
+    overrides = [*(f"{key}={value}" for key, value in keys.items()), *given.overrides]
+    return measure(f"rlhf {algorithm}", start("-m", "rlhf.train", *overrides), folder)
+
+
+def start_trl(given, setting, scratch):
+    """It makes its imports, and then waits for `measure` before it uses the GPU."""
+    folder = Path(tempfile.mkdtemp(dir=scratch))
+    sizes = f"--rows={given.rows}", f"--steps={given.steps}", f"--trl={setting}"
+    return start(__file__, given.model, given.data, *sizes, "--as-trl", folder), folder
+
+
+def measure_trl(given, setting, scratch, trainer, folder):
+    speed = measure(f"trl {setting}", trainer, folder)
+    algorithm, size, options = re.fullmatch(r"(\w+):(\d+)(.*)", setting).groups()
+    if trainer.returncode != OUT_OF_MEMORY or int(size) == 1:
+        return speed
+    half = f"{algorithm}:{int(size) // 2}{options}"
+    return measure_trl(given, half, scratch, *start_trl(given, half, scratch))
+
+
+def train_with_trl(given, folder):
     import torch
     import trl
     from datasets import Dataset
-    from transformers import TrainerCallback
+    from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+    from transformers.integrations.liger import apply_liger_kernel
 
-    class Record(TrainerCallback):
-        def on_log(self, args, state, control, logs, **_):
-            if "loss" in logs:  # Reading it has waited for the GPU.
-                print(f"step {state.global_step}/{state.max_steps}", flush=True)
-                with (folder / "metrics.jsonl").open("a") as file:
-                    print(json.dumps({"tokens/total": logs["num_tokens"]}), file=file)
+    gpu = torch.cuda.is_available()
 
-    size, *options = given.trl[0].split(",")
-    kind, gpu = given.algorithm.upper(), torch.cuda.is_available()
+    class Announce(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if gpu:
+                torch.cuda.synchronize()
+            print(f"step {state.global_step}/{state.max_steps}")
+
+    algorithm, size, *options = re.split("[:,]", given.trl[0])
+    kind, tokenizer = algorithm.upper(), AutoTokenizer.from_pretrained(given.model)
+    trainer_class, liger = getattr(trl, f"{kind}Trainer"), gpu and "liger" in options
+
+    def lengths(row):
+        talks = [row["prompt"] + row[name] for name in REPLIES[algorithm]]
+        ids = tokenizer.apply_chat_template(talks, return_dict=False)
+        return [min(len(own), LONGEST) for own in ids]
+
+    rows = sorted(rows_of(given, algorithm), key=lambda row: -max(lengths(row)))
+    tokens = sum(sum(lengths(row)) for row in rows)  # TRL's own count has packing's padding in it.
+    (folder / "metrics.jsonl").write_text(json.dumps({"tokens/total": tokens}))
+    sys.stdin.read()
     config = getattr(trl, f"{kind}Config")(
-        output_dir=folder,
+        output_dir=str(folder),
         max_steps=given.steps,
         max_length=LONGEST,
         per_device_train_batch_size=int(size),
-        gradient_accumulation_steps=given.rows // int(size),
+        gradient_accumulation_steps=given.rows,  # So that an update takes the whole epoch.
+        train_sampling_strategy="sequential",
+        pad_to_multiple_of=LONGEST if "packing" in options else 32,  # cuDNN plans each shape anew.
         bf16=gpu,
         use_cpu=not gpu,
         gradient_checkpointing="recompute" in options,
-        use_liger_kernel="liger" in options,
+        use_liger_kernel=liger,
         torch_compile="compile" in options,
-        padding_free="padding_free" in options,
-        model_init_kwargs={"attn_implementation": given.attention},
+        model_init_kwargs={"dtype": "bfloat16" if "bf16" in options else "float32"},
         logging_steps=1,
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
+        **({"packing": True} if "packing" in options else {}),
     )
-    dataset = Dataset.from_list([json.loads(line) for line in rows.read_text().splitlines()])
-    trainer = getattr(trl, f"{kind}Trainer")
-    trainer(given.model, args=config, train_dataset=dataset, callbacks=[Record()]).train()
+    more = {"processing_class": tokenizer, "callbacks": [Announce()]}
+    if algorithm == "dpo":  # TRL's own reference would be in fp32, and lack Liger's kernels.
+        dtype = torch.bfloat16 if gpu else torch.float32
+        more["ref_model"] = AutoModelForCausalLM.from_pretrained(given.model, dtype=dtype)
+    trainer = trainer_class(given.model, args=config, train_dataset=Dataset.from_list(rows), **more)
+    if liger and algorithm == "dpo":
+        apply_liger_kernel(more["ref_model"], config.liger_kernel_config)
+    try:
+        trainer.train()
+    except torch.OutOfMemoryError:
+        sys.exit(OUT_OF_MEMORY)
+
+
+def setting_of(text):
+    if not re.fullmatch(r"(sft|dpo):[1-9]\d*(,(liger|packing|recompute|compile|bf16))*", text):
+        raise ValueError(text)
+    return text
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("algorithm", choices=["sft", "dpo"])
     parser.add_argument("model", help="such as make_model.py's 1.5b")
     parser.add_argument("data", help="GSM8K's training set as JSON Lines")
     parser.add_argument("overrides", nargs="*", help="for rlhf.train")
+    parser.add_argument("--only", choices=list(REPLIES))
     parser.add_argument("--rows", type=int, default=512, help="a step")
-    parser.add_argument("--steps", type=int, default=8)
-    parser.add_argument(
-        "--trl",
-        action="append",
-        default=[],
-        help="a TRL setting to try: MICRO_BATCH[,liger][,recompute][,compile][,padding_free]",
-    )
-    parser.add_argument("--attention", default="sdpa", help="TRL's; padding_free needs a flash one")
-    parser.add_argument("--as-trl", type=Path, nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--trl", nargs="*", type=setting_of, default=SETTINGS, help="its settings")
+    parser.add_argument("--as-trl", type=Path, help=argparse.SUPPRESS)
     given = parser.parse_intermixed_args()
     if given.as_trl:
-        return train_with_trl(given, *given.as_trl)
+        return train_with_trl(given, given.as_trl)
     if given.steps < 2:
         parser.error("the first step is not timed, so two or more are needed")
-    with tempfile.TemporaryDirectory() as scratch:
-        write_rows(given.data, given.algorithm, rows := Path(scratch, "rows.jsonl"))
-        keys = {"algorithm": given.algorithm, "model.path": given.model, "data.train": rows}
-        keys |= {"data.prompts_per_step": given.rows, "data.max_prompt_tokens": LONGEST}
-        keys |= {"data.overlong": "cut_right", "run.steps": given.steps, "actor.ranks": 1}
-        keys |= {"run.keep_checkpoints": 0, "run.dir": (folder := Path(scratch, "rlhf"))}
-        command = ["-m", "rlhf.train", *(f"{key}={value}" for key, value in keys.items())]
-        results = [measure("rlhf", [*command, *given.overrides], folder)]
-        for setting in given.trl:
-            command = [__file__, given.algorithm, given.model, given.data, f"--trl={setting}"]
-            command += [f"--{name}={vars(given)[name]}" for name in ("rows", "steps", "attention")]
-            folder = Path(tempfile.mkdtemp(dir=scratch))
-            results.append(measure(f"trl {setting}", [*command, "--as-trl", rows, folder], folder))
-    print(*map(json.dumps, results), sep="\n")
-    ours, *peers = (result.get("tokens_a_second", 0) for result in results)
-    if ours and any(peers):
-        print(f"{ours / max(peers):.2f} times the speed of TRL's best setting")
-    sys.exit(not ours)
+    algorithms, failed = [given.only] if given.only else list(REPLIES), False
+    with contextlib.ExitStack() as cleanup:
+        scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+        waiting = {s: start_trl(given, s, scratch) for s in given.trl if s[:3] in algorithms}
+        for trainer, _ in waiting.values():
+            cleanup.callback(trainer.kill)
+        for algorithm in algorithms:
+            ours = measure_rlhf(given, algorithm, scratch)
+            settings = [setting for setting in waiting if setting.startswith(algorithm)]
+            peers = [measure_trl(given, own, scratch, *waiting[own]) for own in settings]
+            failed |= not all([ours, *peers])
+            if ours and any(peers):
+                print(f"{algorithm}: {ours / max(peers):.2f} times TRL's best speed", flush=True)
+    sys.exit(int(failed))
 
 
 if __name__ == "__main__":
