@@ -3,13 +3,17 @@
 Usage: python benchmarks/agent_turns.py MODEL DATA [key=value ...]
 
 MODEL is one from make_model.py, and DATA is GSM8K's training set. Each step has 512 episodes in
-flight. An agent takes args.turns turns, and waits args.tool_s between them. Nothing is trained.
-The first step forks the processes, and is not counted.
+flight. An agent takes args.turns turns, and before each waits for a tool: a random time with the
+mean args.tool_s. Nothing is trained. The first step forks the processes, and is not counted.
+
+The endpoint's time is what an agent waits beyond the engine's, queues included. The replica serves
+one request at a time, so agents in lockstep (args.tool_s=0) wait longer than these.
 """
 
 import contextvars
 import http.client
 import json
+import random
 import statistics
 import subprocess
 import sys
@@ -26,12 +30,14 @@ def agent(prompt, base_url, api_key, args):
     server, added = http.client.HTTPConnection(urlsplit(base_url).netloc), {}
     messages = [{"role": "user", "content": prompt.content}]
     for turn in range(args.turns):
-        time.sleep(args.tool_s * bool(turn))
+        time.sleep(random.uniform(0, 2 * args.tool_s))
         began = time.perf_counter()
         body = json.dumps({"messages": messages}).encode()
         server.request("POST", "/v1/chat/completions", body, {"Authorization": f"Bearer {api_key}"})
         response = server.getresponse()
-        message = json.load(response)["choices"][0]["message"]
+        answer = json.load(response)
+        assert response.status == 200, answer
+        message = answer["choices"][0]["message"]
         added[f"added{turn}"] = time.perf_counter() - began - float(response.headers["Engine-S"])
         messages += [message, {"role": "user", "content": f"The tool says {turn}. " * 8}]
     server.close()
@@ -59,8 +65,8 @@ async def watch(replica):
     async def counted(*arguments, **options):
         first = True
         async for output in stream(*arguments, **options):
-            counts["read"] += first * len(output.prompt_token_ids)
-            counts["cached"] += first * output.num_cached_tokens
+            counts["read"] += first * len(output.prompt_token_ids or ())
+            counts["cached"] += first * (output.num_cached_tokens or 0)
             first = False
             yield output
 
@@ -70,7 +76,7 @@ async def watch(replica):
 
 
 async def counts_of(replica):
-    return replica.counts
+    return replica.counts | {"cpu_s": time.thread_time()}
 
 
 def loop(run):
@@ -79,19 +85,24 @@ def loop(run):
     for step in run.steps():
         began = time.perf_counter()
         samples = [sample for batch in run.rollout.batches(step) for sample in batch]
-        if step > 1:
+        if step == 1:
+            before = replicas.wait(replicas.call(counts_of))
+        else:
             seconds += time.perf_counter() - began
             tokens += sum(sample.live for sample in samples)
             added += [v for s in samples for name, v in s.scores.items() if "added" in name]
         run.update()
         run.sync()
-    counts = replicas.wait(replicas.call(counts_of))
-    read, cached = (sum(own[name] for own in counts) for name in ("read", "cached"))
+    counts = list(zip(before, replicas.wait(replicas.call(counts_of)), strict=True))
+    read, cached, cpu_s = (sum(new[name] - old[name] for old, new in counts) for name in before[0])
     result = {
         "tokens_a_second": round(tokens / seconds),
         "prefix_cache_hits": round(cached / read, 3) if read else None,
-        "endpoint_ms_median": round(1000 * statistics.median(added), 2) if added else None,
     }
+    if added:
+        tenths = [round(1000 * value, 2) for value in statistics.quantiles(added, n=10)]
+        result |= {"endpoint_ms_median": tenths[4], "endpoint_ms_p90": tenths[8]}
+        result["replica_cpu_ms_a_turn"] = round(1000 * cpu_s / len(added), 2)
     Path(run.config.run.dir, "result.json").write_text(json.dumps(result))
 
 
@@ -109,6 +120,6 @@ if __name__ == "__main__":
     turns = [f"rollout.agent={__file__}:agent", "args.turns=4", "args.tool_s=0.5"]
     turns += ["rollout.max_turn_tokens=128", "rollout.concurrent_episodes=512"]
     plain = [setting for setting in overrides if not setting.startswith("rollout.max_turn")]
-    one, several = measure(*shared, *plain), measure(*shared, *turns, *overrides)
-    print(f"One turn: {one}\nAgents:   {several}")
+    print("Agents:  ", several := measure(*shared, *turns, *overrides), flush=True)
+    print("One turn:", one := measure(*shared, *plain))
     print(f"{several['tokens_a_second'] / one['tokens_a_second']:.2f} times one turn's rate")
