@@ -1,6 +1,7 @@
 """`python -m rlhf.export CHECKPOINT OUT`: a checkpoint's actor, in Hugging Face format."""
 
 import argparse
+import re
 import shutil
 import sys
 import tempfile
@@ -13,6 +14,7 @@ from rlhf.checkpoints import companions, export, shards, store
 from rlhf.checkpoints.pieces import Piece, RankState
 from rlhf.errors import InputError, RunError
 from rlhf.launch import adapters, hub
+from rlhf.launch.identity import sampled
 from rlhf.models import DTYPES, Source, parts
 from rlhf.models.mapping import Mapping
 from rlhf.plugins import require
@@ -36,6 +38,8 @@ def write(checkpoint: store.Checkpoint, out: Path, base: Source, dtype: str, alo
     model, template = source.load("fp32"), identity["data.chat_template"]
     mapping, sees = Mapping(source, model, DTYPES[dtype]), identity.get("model.train_vision", False)
     frozen = {} if sees else parts.towers(model)
+    if frozen or identity["model.lora_rank"]:
+        _check_base(identity["model.path"], base.path, *([earlier.base.path] if earlier else []))
     for tower in frozen.values():
         tower.requires_grad_(False)
     if identity["model.lora_rank"]:
@@ -62,6 +66,16 @@ def write(checkpoint: store.Checkpoint, out: Path, base: Source, dtype: str, alo
         out.mkdir(parents=True, exist_ok=True)
         for path in folder.iterdir():
             shutil.move(path, out)
+
+
+def _check_base(recorded: str, *paths: str) -> None:
+    """A folder may have been written again since the run, as by a further step of its stage."""
+    found = {sampled(path) for path in paths if Path(path).is_dir()}
+    if found and not found.issuperset(re.findall(r"weights \w+", recorded)):
+        raise InputError(
+            f"{paths[0]} holds other weights than the run began with, and the checkpoint needs "
+            "those. Name their folder with --model"
+        )
 
 
 def main(arguments: list[str]) -> int:

@@ -22,6 +22,8 @@ from rlhf.models.source import HEAD
 from rlhf.plugins import require
 
 CONFIG = "adapter_config.json"
+KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+"""The ways to start an adapter that, unlike PiSSA, leave its base's weights as they are."""
 
 
 @dataclass(frozen=True)
@@ -72,10 +74,19 @@ class Adapter:
     def stack_under(self, folder: Path) -> None:
         """Make the adapter in `folder`, which was trained on top of this one, the sum of both."""
         model = self._on(self._whole_base().load("fp32"))
-        later = json.loads((folder / CONFIG).read_bytes())
+        first, later = model.peft_config["default"], json.loads((folder / CONFIG).read_bytes())
+        beside = "use_dora", "modules_to_save", "trainable_token_indices", "layer_replication"
+        more = [key for key in beside if vars(first).get(key) or later.get(key)]
+        more += ["bias"] * (first.bias != "none")
+        more += ["init_lora_weights"] * (first.init_lora_weights not in KEEP_THE_BASE)
+        # The sum inherits these settings, and must reach the later one's layers too.
+        first.layers_to_transform = first.layers_pattern = first.exclude_modules = None
+        first.init_lora_weights = True
         try:
-            if model.peft_config["default"].use_dora or later["modules_to_save"]:
-                raise ValueError("DoRA and reward models' heads do not add up")
+            if more:
+                raise ValueError(
+                    f"with {more[0]}, adapters do not add up. Export without --adapter"
+                )
             model.load_adapter(str(folder), "later", torch_device="cpu")
             model.add_weighted_adapter(["default", "later"], [1, 1], "both", "cat")
         except ValueError as error:

@@ -57,11 +57,12 @@ def _fingerprint(models: Models, role: str) -> str:
     """A hub model is known by its name; a folder, which may move, by samples of its weights."""
     adapter, snapshot = models.adapters.get(role), models.snapshots.get(role)
     path = (adapter.base if adapter else models.sources[role]).path
-    whole = snapshot.name if snapshot else _sampled(path)
-    return f"{whole} and the adapter with {_sampled(adapter.name)}" if adapter else whole
+    whole = snapshot.name if snapshot else sampled(path)
+    return f"{whole} and the adapter with {sampled(adapter.name)}" if adapter else whole
 
 
-def _sampled(path: str) -> str:
+def sampled(path: str) -> str:
+    """A fingerprint of the weights in a folder."""
     digest = hashlib.sha256()
     for file in sorted(
         [*Path(path).glob("*.safetensors"), *Path(path).glob("*.bin"), *Path(path).glob(CONFIG)]

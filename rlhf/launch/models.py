@@ -104,6 +104,12 @@ def with_images(config: Config, models: Models, images: bool) -> Models:
 
 def check_models(sources: dict[str, Source], tokenizer: Any) -> None:
     for role, source in sources.items():
+        writes = KINDS[role] == "policy" and not source.scores
+        if writes and "SequenceClassification" in str(source.config().architectures):
+            raise InputError(
+                f"{source.key}={source.path} is a reward model, and no language model. "
+                "Give it as reward.model"
+            )
         reads_ids = role in ("critic", "reference") and source.key != "model.path"
         if reads_ids and source.tokenizer().get_vocab() != tokenizer.get_vocab():
             raise InputError(

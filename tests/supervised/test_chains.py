@@ -13,6 +13,8 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from rlhf import export
+from rlhf.errors import InputError
+from rlhf.launch.adapters import Adapter
 from rlhf.models import Source
 from rlhf.rewards.model import RewardModel
 from rlhf.train import main
@@ -47,7 +49,9 @@ def same_logits(one, other):
     torch.testing.assert_close(one.eval()(IDS).logits, other(IDS).logits, atol=1e-4, rtol=0)
 
 
-def test_a_run_starts_from_an_adapter_and_exports_one(stage, tiny_model, tmp_path):
+def test_a_run_starts_from_an_adapter_and_exports_one(
+    stage, tiny_model, other_model, tmp_path, capsys
+):
     first = adapter_of(tiny_model, tmp_path / "first")
     result = stage("sft", first, "model.lora_rank=4")
     began = peft.PeftModel.from_pretrained(plain.load(tiny_model), first)
@@ -66,6 +70,34 @@ def test_a_run_starts_from_an_adapter_and_exports_one(stage, tiny_model, tmp_pat
         "mine" in AutoTokenizer.from_pretrained(f).chat_template
         for f in (merged, tmp_path / "both")
     )
+    wrong = [f"{result.folder}/checkpoints/step-2", f"{tmp_path}/no", f"--model={other_model}"]
+    assert export.main(wrong) == 2 and "holds other weights" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "options", [{"layers_to_transform": [0], "use_rslora": True}, {"exclude_modules": ["v_proj"]}]
+)
+def test_adapters_add_up_in_every_layer(tiny_model, tmp_path, options):
+    first = adapter_of(tiny_model, tmp_path / "first", **options)
+    later = adapter_of(tiny_model, tmp_path / "later", target_modules=["q_proj", "v_proj"])
+    merged = peft.PeftModel.from_pretrained(plain.load(tiny_model), first).merge_and_unload()
+    merged = peft.PeftModel.from_pretrained(merged, later).merge_and_unload()
+    Adapter.at(Source("model.path", str(first)), {}).stack_under(later)
+    same_logits(peft.PeftModel.from_pretrained(plain.load(tiny_model), later), merged)
+
+
+def test_an_adapter_that_holds_whole_modules_is_not_added_to(tiny_model, tmp_path):
+    first = adapter_of(tiny_model, tmp_path / "first", modules_to_save=["norm"])
+    later = adapter_of(tiny_model, tmp_path / "later")
+    with pytest.raises(InputError, match="with modules_to_save"):
+        Adapter.at(Source("model.path", str(first)), {}).stack_under(later)
+
+
+def test_a_reward_model_is_no_policy(small, tmp_path, capsys):
+    folder = tiny.save(tmp_path / "judge")
+    AutoModelForSequenceClassification.from_pretrained(folder, num_labels=1).save_pretrained(folder)
+    assert main([*small, f"model.path={folder}", "run.dry=true", "cluster.describe=1x1x80"]) == 2
+    assert "is a reward model" in capsys.readouterr().err
 
 
 @pytest.mark.slow
