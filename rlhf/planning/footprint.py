@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from rlhf.config import mixture
 from rlhf.config.modes import PAIRED
 from rlhf.config.schema import ActorConfig, Config
 from rlhf.models import Shape
@@ -13,6 +14,10 @@ COMMUNICATOR = 0.55 * GIB
 """One of NCCL's, for a lone rank. With peers, twice that is allowed for."""
 HOST_PROCESS = {"cuda": 2 * GIB, "cpu": 0.6 * GIB}
 """A worker's interpreter and libraries."""
+EPISODE_PROCESS = 32 * 2**20
+"""What a fork does not share. It is 22 MiB for an agent with OpenAI's client."""
+MOST_EPISODES = 512
+"""At once on a replica, unless `rollout.concurrent_episodes` is set."""
 HEAD_CHUNK = {"cuda": 2**27, "cpu": 2**23}
 """Logits that the trainer computes at once."""
 REDUCE_BUCKET = 10**8
@@ -46,6 +51,14 @@ def concurrency(config: Config, replicas: int) -> int:
     rollout = config.rollout
     samples = config.data.prompts_per_step * rollout.samples_per_prompt
     return min(max(-(-samples * (1 + rollout.max_staleness) // replicas), 32), 1024)
+
+
+def episode_bytes(config: Config, replicas: int) -> int:
+    """The host memory of the processes in which one replica runs users' episodes and tools."""
+    rollouts = [own.rollout for own in mixture.by_source(config).values()]
+    kinds = any(own.gives_reward for own in rollouts) + any(own.tools for own in rollouts)
+    most = config.rollout.concurrent_episodes or MOST_EPISODES
+    return kinds * min(most, concurrency(config, replicas)) * EPISODE_PROCESS
 
 
 def cache_per_token(shape: Shape, tensor_parallel: int, width: int) -> int:

@@ -4,7 +4,13 @@ import bisect
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from rlhf.planning.footprint import HOST_PROCESS, Footprint, cache_per_reply, cache_per_token
+from rlhf.planning.footprint import (
+    HOST_PROCESS,
+    Footprint,
+    cache_per_reply,
+    cache_per_token,
+    episode_bytes,
+)
 from rlhf.planning.layout import Layout
 from rlhf.planning.nodes import GIB, Node
 
@@ -201,6 +207,8 @@ class _Estimate:
             state[node] += engines * memory.role_bytes["rollout"] * cpu
             processes[node] += len(roles) + 2 * engines
         total = {n: int(state[n] + processes[n] * HOST_PROCESS[footprint.device]) for n in state}
+        for first, *_ in (replicas := self.layout.replicas):
+            total[self.layout.nodes[first]] += episode_bytes(self.config, len(replicas))
         lack = {n: need - n.host_bytes for n, need in total.items() if n.host_bytes}
         shortages = list(memory.shortages)
         if lack and lack[node := max(lack, key=lack.__getitem__)] > 0:

@@ -85,6 +85,16 @@ def test_the_plan_shows_memory_by_role_the_cache_in_replies_and_host_memory():
     assert re.search(r"Host memory: \d+ of 1024 GiB on node0, node1", text)
 
 
+def test_host_memory_counts_the_processes_of_episodes_and_tools():
+    def gib(keys):
+        made = plan("1x2x80", f"data.prompts_per_step=256 {keys}", MEDIUM)
+        return sum(made.memory.host_bytes.values()) / GIB
+
+    game = "rollout.environment=a.py:Game"
+    assert gib(game) - gib("") == 2 * 16
+    assert gib(f"{game} rollout.tools=[a.py:f] rollout.concurrent_episodes=32") - gib("") == 2 * 2
+
+
 def test_host_memory_counts_what_sleep_swaps_out():
     settings = "run.keep_checkpoints=0 placement.sleep="
     asleep, awake = (plan("1x8x141", settings + x, SEVEN).memory for x in ("true", "false"))
