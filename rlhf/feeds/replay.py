@@ -26,8 +26,9 @@ from rlhf.samples import Batch, Images, Payload, Prompt, Sample, Size, sequences
 SHAPING = (
     *("data.prompts_per_step", "rollout.samples_per_prompt"),
     *("rollout.max_new_tokens", "rollout.temperature"),
+    *("algorithm.max_refills", "algorithm.overlong_buffer", "algorithm.overlong_factor"),
 )
-"""The keys that made the samples what they are, and that training reads too."""
+"""The keys that made the samples what they are, and that would seem to act on training."""
 
 
 def _path(run: str | None, step: int) -> Path:

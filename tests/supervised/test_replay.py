@@ -53,6 +53,7 @@ def test_a_replay_with_a_loss_of_ones_own_has_the_originals_gradient(train, othe
     for override, message in [
         ("run.steps=3", "holds steps 1 to 2"),
         ("rollout.temperature=0.5", "sampled with rollout.temperature=1.0"),
+        ("algorithm.overlong_buffer=1", "sampled with algorithm.overlong_buffer=0"),
         (f"rollout.replay={tmp_path}", "run.save_rollouts=true"),
     ]:
         assert message in train(*shared, override, folder="other", expect=2).output
