@@ -12,7 +12,7 @@ from rlhf.errors import InputError
 from rlhf.plugins import require
 
 NAME = "reasoning-gym"
-_RUNS_CODE = re.compile(r"\b(eval|exec|parse_expr|sympify)\(")
+_RUNS_CODE = re.compile(r"\b(eval|exec|parse_expr|sympify)\((?!entry\b)")
 _VAL_SEED = 10**9
 """A row is made from its seed plus its number, so near seeds would give the same rows."""
 

@@ -31,6 +31,10 @@ def weights(config: Config) -> list[float]:
     return [source.get("weight", 1) for source in config.data.sources]
 
 
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
 def _own(config: Config, source: Any) -> tuple[str, Config]:
     if not isinstance(source, dict) or not source.get("name") or not source.get("path"):
         raise InputError(f"data.sources: {source} needs a name and a path")
@@ -45,13 +49,16 @@ def _own(config: Config, source: Any) -> tuple[str, Config]:
     if any(map(play.get, _PLAY)):  # It is played in its own way alone.
         play = dict.fromkeys((*_PLAY, "tools")) | play
     if "tools" in play:
-        play["tools"] = [play["tools"]] if isinstance(play["tools"], str) else play["tools"] or []
+        play["tools"] = _listed(play["tools"] or [])
     texts = [source.get(key) for key in (*_PLAY, *_OF_ROWS[1:])] + list(play.get("tools", ()))
     if odd := [text for text in texts if not isinstance(text, str | None)]:
         raise InputError(f"data.sources: {name} has {odd[0]!r} where a text belongs")
-    reward: dict[str, Any] = {}
-    reward |= {"function": source["reward"], "weights": None} if "reward" in source else {}
-    reward |= {"weights": source["reward_weights"]} if "reward_weights" in source else {}
+    reward: dict[str, Any] = {"function": source["reward"]} if "reward" in source else {}
+    reward |= {"weights": None} if reward or "reward_weights" in source else {}
+    if (given := source.get("reward_weights")) is not None:
+        reward["weights"] = _listed(given)
+        if not all(type(number) in (int, float) for number in reward["weights"]):
+            raise InputError(f"data.sources: the reward_weights of {name} must be numbers")
     rows = {key: source[key] for key in _OF_ROWS if key in source}
     rows |= {"holdout": None} if source.get("val") else {}
     return name, replace(

@@ -34,7 +34,7 @@ def hold_out(rows: int, count: int, seed: int) -> np.ndarray:
     return _permutation(rows, seed, -1) < count
 
 
-@functools.lru_cache(maxsize=4)
+@functools.lru_cache(maxsize=64)  # A mixture reads one for each source, in turn.
 def _permutation(rows: int, seed: int, epoch: int) -> np.ndarray:
     # NumPy keeps a bit generator's raw stream the same in every version, but not `permutation`.
     return np.random.PCG64([seed, epoch + 1]).random_raw(rows).argsort(kind="stable")

@@ -1,5 +1,6 @@
 """Reads what `data.train` or `data.val` names: files, hub data sets, functions or tasks."""
 
+import copy
 import glob
 import hashlib
 import itertools
@@ -80,7 +81,8 @@ def read(
 def _read_function(spec: str, key: str, args: dict[str, Any]) -> tuple[Table, bytes]:
     function = with_args(load_function(spec, key), args)
     try:
-        rows = list(itertools.islice(function(), MAX_YIELDED + 1))
+        # A function may fill in one dict again and again.
+        rows = list(map(copy.copy, itertools.islice(function(), MAX_YIELDED + 1)))
     except Exception as error:
         raise InputError(f"{key}={spec} {describe(error)}") from error
     if len(rows) > MAX_YIELDED:

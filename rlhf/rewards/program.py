@@ -75,6 +75,6 @@ class Rewards:
 def _by_gym(
     turns: list[dict[str, Any]], prompt_text: str, completion: str, **columns: Any
 ) -> float:
-    reply = turns[-1]["content"]
+    reply = next(turn["content"] for turn in reversed(turns) if turn["role"] == "assistant")
     reply = without_reasoning(reply, prompt_text if reply == completion else "")
     return gym.score(reply, columns.get(gym.NAME))

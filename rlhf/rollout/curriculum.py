@@ -1,10 +1,15 @@
 """Decides from past rewards which of the drawn prompts are played."""
 
+import inspect
 import itertools
 from typing import Any
 
+import numpy as np
+
 from rlhf.config.schema import Config
+from rlhf.errors import InputError, RunError
 from rlhf.plugins import load_function, with_args
+from rlhf.processes.worker import describe
 from rlhf.samples import Prompt
 
 REMEMBERED = 8
@@ -22,12 +27,25 @@ class Curriculum:
             str(config.data.curriculum), "data.curriculum", {"rest_solved": rest_solved}
         )
         self.hook = with_args(hook, config.args)
+        self._key = f"data.curriculum={config.data.curriculum}"
+        try:
+            inspect.signature(self.hook).bind("prompt", "rewards", "rested")
+        except TypeError as error:
+            raise InputError(f"{self._key} must take (prompt, rewards, rested): {error}") from error
         self.history: dict[str, Any] = {}
         """By row: the last epoch in which it was played, and its groups' mean rewards."""
 
     def accepts(self, prompt: Prompt, epoch: int, row: int) -> bool:
         last, rewards = self.history.get(str(row), (-1, []))
-        return bool(self.hook(prompt, list(rewards), max(epoch - last - 1, 0)))
+        try:
+            verdict = self.hook(prompt, list(rewards), max(epoch - last - 1, 0))
+        except Exception as error:
+            raise RunError(f"{self._key} on {prompt.origin}: {describe(error)}") from error
+        if not isinstance(verdict, bool | np.bool_):  # A chance or a coroutine would count as yes.
+            raise RunError(
+                f"{self._key} on {prompt.origin}: gave {verdict!r:.60}, not True or False"
+            )
+        return bool(verdict)
 
     def record(self, played: list[tuple[int, int, float]]) -> None:
         """Takes the epoch, row and mean reward of each of a step's groups."""

@@ -11,9 +11,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlhf import gym
+from rlhf.config.inputs import DataConfig
+from rlhf.config.schema import Config
 from rlhf.data.order import interleave
-from rlhf.errors import InputError
-from rlhf.rollout.curriculum import rest_solved
+from rlhf.data.sources import read
+from rlhf.errors import InputError, RunError
+from rlhf.rewards import program
+from rlhf.rollout.curriculum import Curriculum, rest_solved
+from rlhf.samples import Prompt
 
 FILE = f"{PLUGINS}/sources.py"
 ROWS = {"name": "rows", "path": f"{FILE}:rows", "reward": f"{FILE}:solved_if_even"}
@@ -39,6 +44,26 @@ def test_sources_are_drawn_in_order_and_by_weight(weights):
 def test_a_solved_prompt_rests_for_as_many_epochs_as_it_was_solved():
     assert rest_solved(None, [], 0) and rest_solved(None, [1, 1, 0.9], 0)
     assert [rest_solved(None, [1, 0, 1, 1], rested) for rested in range(3)] == [False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("answer", "message"), [(10, "gave 0.1, not True or False"), (0, "ZeroDiv.*sources.py line")]
+)
+def test_a_curriculum_that_gives_no_verdict_is_named_with_its_row(answer, message):
+    curriculum = Curriculum(Config(data=DataConfig(curriculum=f"{FILE}:chance")))
+    with pytest.raises(RunError, match=f"d.jsonl line 1: .*{message}"):
+        curriculum.accepts(Prompt("d.jsonl line 1", "Hi", answer), 0, 0)
+
+
+def test_a_function_may_yield_one_dict_again_and_again():
+    ((table, _),) = read(f"{FILE}:refilled", "data.train", DataConfig())
+    assert table.rows == [{"prompt": "a"}, {"prompt": "b"}]
+
+
+def test_reasoning_gym_scores_the_last_reply_and_never_an_observation(monkeypatch):
+    monkeypatch.setattr(gym, "score", lambda reply, row: reply)
+    turns = [{"role": "assistant", "content": "Let me see"}, {"role": "tool", "content": "42"}]
+    assert program._by_gym(turns, "", "Let me see\n42") == "Let me see"
 
 
 @pytest.mark.slow
@@ -79,6 +104,9 @@ def test_a_mixture_with_a_curriculum_is_played_by_source_and_resumes_exactly(tra
         ([ROWS, ROWS], [], "same name"),
         ([ROWS | {"wieght": 2}], [], "has wieght. It can have"),
         ([ROWS | {"weight": 0}], [], "number above 0"),
+        ([ROWS | {"reward_weights": ["high"]}], [], "must be numbers"),
+        ([ROWS | {"tools": 5}], [], "5 where a text belongs"),
+        ([ROWS], [f"data.curriculum={FILE}:broken"], "must take (prompt, rewards, rested)"),
         ([ROWS | {"reward": None}], [], "Nothing gives a reward"),
         ([ROWS | {"agent": "a.py:f", "tools": "b.py:g"}], [], "set only one"),
         ([ROWS, {"name": "b", "path": f"{FILE}:rows", "reward": "nope"}], [], "expected exact"),

@@ -10,6 +10,16 @@ def solved_if_even(completion, answer, args):
     return args.full if answer % 2 == 0 else sum(completion.encode()) % 7 / 10
 
 
+def refilled():
+    row = {}
+    for row["prompt"] in "ab":
+        yield row
+
+
+def chance(prompt, rewards, rested):
+    return 1 / prompt.answer
+
+
 def broken():
     yield {"prompt": "Fine"}
     yield 1 / 0
