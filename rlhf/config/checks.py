@@ -28,6 +28,8 @@ def _algorithm_faults(config: Config) -> Iterator[str]:
         )
     if algorithm.kl_target is not None and not algorithm.kl_coef:
         yield "algorithm.kl_target scales algorithm.kl_coef, which must then be above 0"
+    if algorithm.kl_in == "none" and algorithm.kl_target is not None:
+        yield "algorithm.kl_target adapts a KL term, and algorithm.kl_in=none has none"
     if algorithm.minibatches > samples:
         yield f"algorithm.minibatches={algorithm.minibatches}: a step has only {samples} samples"
     if algorithm.max_refills is not None and rollout.samples_per_prompt == 1:
@@ -45,6 +47,8 @@ def _algorithm_faults(config: Config) -> Iterator[str]:
     if algorithm.name == "distill":
         if not (config.reference.path and algorithm.kl_coef):
             yield "algorithm=distill needs a teacher at reference.path, and algorithm.kl_coef > 0"
+        if algorithm.kl_in == "none" and ":" not in algorithm.loss:
+            yield "algorithm.kl_in=none leaves the teacher out, unless algorithm.loss is your own"
         if algorithm.max_refills is not None and not has_reward(config):
             yield "algorithm.max_refills drops groups with equal rewards, and there is no reward"
     elif needs_engines(config) and not has_reward(config):
@@ -61,6 +65,10 @@ def _supervised_faults(config: Config) -> Iterator[str]:
         yield f"data.overlong=cut_left: algorithm={name} takes stop, drop or cut_right"
     if data.chat_template_args.get("continue_final_message"):
         yield f"algorithm={name} trains on whole replies: unset continue_final_message"
+    if name == "sft" and (data.chosen_key, data.rejected_key) != ("chosen", "rejected"):
+        yield "data.chosen_key and data.rejected_key are for pairs. SFT's is data.answer_key"
+    if name != "sft" and data.answer_key:
+        yield f"data.answer_key: algorithm={name} reads data.chosen_key and data.rejected_key"
     if name == "reward_model" and data.chat_template_args:
         yield "data.chat_template_args: a reward.model reads without them, so it is trained so too"
 

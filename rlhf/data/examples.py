@@ -13,17 +13,25 @@ from rlhf.config.inputs import DataConfig
 from rlhf.config.modes import PAIRED
 from rlhf.data import holdout, sources, unread
 from rlhf.data.arrow import without_padding
+from rlhf.data.columns import IMAGE_NAMES, fold
 from rlhf.data.lengths import Gauge
 from rlhf.data.prompts import Data, divide
-from rlhf.data.render import Renderer
+from rlhf.data.render import Renderer, as_messages
 from rlhf.data.replies import Replies, ReplyBuilder, is_reply
 from rlhf.data.rows import Prompts, Rows
 from rlhf.data.table import Row, Table
-from rlhf.data.turns import Marked, Marker
+from rlhf.data.turns import Marked, Marker, Options
 from rlhf.errors import InputError
 from rlhf.samples import Messages, Prompt
 
 NO_REPLY, EQUAL = "with no assistant turn", "whose two replies are equal"
+FOR_TEMPLATE = ("tools", "chat_template_kwargs")
+UNUSABLE = {
+    "sft": ("label", "weight", "labels", "completion_mask", "assistant_masks", "loss_mask"),
+    "dpo": ("weight",),
+    "reward_model": ("weight", "margin", *FOR_TEMPLATE),
+}
+"""Columns that change what other trainers learn, so leaving them unread must be asked for."""
 
 
 @dataclass
@@ -34,7 +42,7 @@ class Example(Prompt):
     def shown(self, tokenizer: Any, scores: bool = False) -> str:
         """Its text, with the live tokens between double brackets; or the one that is scored."""
         lines = []
-        for ids, mask in itertools.chain(*self.replies):
+        for ids, mask, _ in itertools.chain(*self.replies):
             if scores:
                 ids, mask = ids[:-1], mask[1:]
             runs = np.split(ids, np.flatnonzero(np.diff(mask)) + 1)
@@ -52,16 +60,18 @@ class ExampleRows(Rows):
         renderer, config = marker.renderer, marker.renderer.config
         self.builder = ReplyBuilder(table, renderer, algorithm in PAIRED)
         self.table, self.digest, self.layout = table, digest, self.builder.layout
-        if column := self.layout.images:
-            raise InputError(
-                f"{table.name}: algorithm={algorithm} trains on text only. To leave the images "
-                f"out, set data.hidden_columns=[{column[0]}]"
-            )
+        read = [self.layout.prompt, *self.layout.slots.values(), *self.builder.fields]
+        known = {fold(name) for name in (*config.hidden_columns, *(own[0] for own in read))}
+        others = {fold(name): name for name in table.columns if fold(name) not in known}
+        for name in (*UNUSABLE[algorithm], *IMAGE_NAMES, *(self.layout.images or ())):
+            if column := others.get(fold(name)):
+                raise InputError(
+                    f"{table.name}: algorithm={algorithm} cannot use the column {column}. To "
+                    f"train on every row without it, set data.hidden_columns=[{column}]"
+                )
         self.sees = False
-        self._tools = renderer.chat and "tools" in set(table.columns) - set(config.hidden_columns)
-        self.config = replace(
-            config, hidden_columns=config.hidden_columns + ["tools"] * self._tools
-        )
+        self._given = {n: others[n] for n in FOR_TEMPLATE if n in others and renderer.chat}
+        self.config = replace(config, hidden_columns=[*config.hidden_columns, *self._given])
         raw = replace(config, raw=True, chat_template=None, chat_template_args={})
         self._markers = marker, replace(marker, renderer=Renderer(renderer.tokenizer, raw))
         self._scores, self._gauge = algorithm == "reward_model", Gauge(renderer)
@@ -76,6 +86,9 @@ class ExampleRows(Rows):
 
     def prompt(self, index: int) -> Example:
         return self.examples[index]
+
+    def content(self, index: int, row: Row) -> str | Messages:
+        return self.examples[index].content
 
     def added_columns(self) -> set[str]:
         return set()
@@ -97,31 +110,56 @@ class ExampleRows(Rows):
         columns = {"data_source": self.layout.columns_of(row).get("data_source")}
         example = Example(self.table.origin(index), content, columns=columns)
         json.dumps(replies, ensure_ascii=False, default=str).encode()  # Half a surrogate pair?
+        if not index and content and not replies.plain:
+            self._refuse_rendered(content)
         if replies.plain:
             self.plain, example.content = True, content or replies.turns[0][0]["content"]
         earlier = [turn for turn in content if replies.whole and isinstance(turn, dict)]
         if all(any(map(is_reply, earlier + turns)) for turns in replies.turns):
             if not replies.plain:
                 self._gauge.add(index, content)
-            example.replies = self._marked(content, replies, row["tools"] if self._tools else None)
+            example.replies = self._marked(content, replies, self._options(row))
         return example
 
-    def _marked(self, prompt: str | Messages, replies: Replies, tools: Any) -> list[list[Marked]]:
+    def _refuse_rendered(self, content: str | Messages) -> None:
+        renderer = self._markers[0].renderer
+        special = [t.content for t in renderer.tokenizer.added_tokens_decoder.values() if t.special]
+        if renderer.chat and as_messages(content)[-1]["content"].startswith(tuple(special)):
+            raise InputError(
+                "the prompt begins with a special token, so it has been through a chat template "
+                "already. Set data.raw=true"
+            )
+
+    def _options(self, row: Row) -> Options:
+        cells = {name: row[column] for name, column in self._given.items()}
+        for name, cell in cells.items():
+            cells[name] = (
+                json.loads(cell or "{}") if isinstance(cell, str) else without_padding(cell)
+            )
+        if not isinstance(options := cells.get("chat_template_kwargs") or {}, dict):
+            raise InputError(f"chat_template_kwargs must be a map, not {options!r:.60}")
+        return options | ({"tools": cells["tools"]} if cells.get("tools") else {})
+
+    def _marked(
+        self, prompt: str | Messages, replies: Replies, options: Options
+    ) -> list[list[Marked]]:
         marker = self._markers[replies.plain]
-        tools = json.loads(tools or "[]") if isinstance(tools, str) else without_padding(tools)
         if self._scores:
-            return [marker.scored(prompt, turns, tools) for turns in replies.turns]
-        found = [marker.replies(prompt, turns, replies.whole, tools) for turns in replies.turns]
-        if len(found) > 1:
-            if any(len(sequences) > 1 for sequences in found):
-                raise InputError(
-                    "the chat template rewrites earlier turns, so a pair's replies can have only "
-                    "one assistant turn each. Cut them, or set data.chat_template"
-                )
-            start = min(own.prompt_length for (own,) in found)
-            for (own,) in found:  # A token may span the seam in only one of them.
-                own.mask[start : own.prompt_length] = True
-        return found
+            found = [marker.scored(prompt, turns) for turns in replies.turns]
+        else:
+            options = {} if replies.plain else options
+            found = [marker.replies(prompt, own, replies.whole, options) for own in replies.turns]
+        if len(found) == 1:
+            return found
+        if any(len(sequences) > 1 for sequences in found):
+            raise InputError(
+                "the chat template rewrites earlier turns, so a pair's replies can have only "
+                "one assistant turn each. Cut them, or set data.chat_template"
+            )
+        start = min(own.prompt_length for (own,) in found)
+        for (own,) in found:  # A token may span the seam in only one of them.
+            own.mask[start : own.prompt_length] = not self._scores
+        return [[own._replace(prompt_length=start)] for (own,) in found]
 
 
 def load(algorithm: str, marker: Marker, seed: int, args: dict[str, Any] | None = None) -> Data:
@@ -169,10 +207,8 @@ def _fit(example: Example, config: DataConfig, scores: bool) -> tuple[str, str] 
         return "dropped", NO_REPLY
     if any(len(own.ids) > limit for own in itertools.chain(*replies)):
         too_long = f"longer than data.max_prompt_tokens={config.max_prompt_tokens}"
-        cut = [
-            [Marked(ids[:limit], mask[-limit:] if scores else mask[:limit]) for ids, mask in own]
-            for own in replies
-        ]
+        kept = slice(-limit, None) if scores else slice(limit)
+        cut = [[Marked(ids[:limit], mask[kept], n) for ids, mask, n in own] for own in replies]
         replies = example.replies = [[one for one in own if one.mask.any()] for own in cut]
         if config.overlong != "cut_right" or not all(replies):
             example.replies = []

@@ -16,6 +16,9 @@ from rlhf.samples import Messages
 
 _CONVERSATIONS = ("messages", "conversations", "conversation")
 _REPLY_TIERS = ("completion",), ("response", "output"), ("answer", "solution", "target")
+_SWITCHES = ("weight", "train", "training", "loss", "loss_mask", "step_loss_mask")
+"""The keys with which OpenAI's format, and other trainers', keep a turn out of the loss."""
+SAID_BESIDE = ("tool_calls", "function_call")
 
 
 class Replies(NamedTuple):
@@ -56,6 +59,13 @@ class ReplyBuilder(Builder):
         self.layout = find_layout(
             table, replace(config, prompt_key=prompt, answer_key=reply or prompt), renderer.sees
         )
+        asked = ".".join(self.layout.prompt)
+        talks = self._alone or config.prompt_key or fold(asked) in _CONVERSATIONS
+        if not (self.fields or talks or _ends_in_reply(table, asked)):
+            raise InputError(
+                f"{table.name}: none of its columns ({', '.join(table.columns)}) has a usual name "
+                "for the reply. Set data.answer_key"
+            )
         super().__init__(self.layout, config, renderer.chat, table.padded)
 
     def build(self, row: Row) -> tuple[str | Messages, Replies]:
@@ -104,9 +114,13 @@ def _read(cell: Any, padded: bool) -> str | Messages:
 
 
 def is_reply(turn: dict[str, Any]) -> bool:
-    """An assistant turn to learn from. OpenAI's format marks others with a `weight` of 0."""
-    said = not is_blank(turn["content"]) or "tool_calls" in turn
-    return turn["role"] == "assistant" and said and turn.get("weight") != 0
+    """An assistant turn to learn from: one that says something, and is not switched off."""
+    if turn["role"] != "assistant":
+        return False
+    if odd := [key for key in _SWITCHES if turn.get(key, 1) not in (0, 1)]:
+        raise InputError(f"a turn's {odd[0]} is {turn[odd[0]]!r:.60}: only 0 and 1 are taken")
+    said = not is_blank(turn["content"]) or any(map(turn.get, SAID_BESIDE))
+    return said and all(turn.get(key, 1) for key in _SWITCHES)
 
 
 def _as_reply(cell: str | Messages) -> Messages:

@@ -42,6 +42,10 @@ class Rows:
             tuple(images.read(one, Path(self.table.name).parent) for one in given),
         )
 
+    def content(self, index: int, row: Row) -> str | Messages:
+        """What a row asks, from the columns that the model reads."""
+        return self.build(row)[0]
+
     def prompt(self, index: int) -> Prompt:
         row = copy.deepcopy(self.table.row(index))
         content, answer, files = self.build(row)

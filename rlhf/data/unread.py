@@ -70,7 +70,7 @@ def _first_unread(rows: Rows, column: str) -> int | None:
         return None
     for index, row in enumerate(table.scan({column, *rows.layout.shown})):
         if pieces := _pieces(row.get(column)):
-            text = _text(rows.build(row)[0])
+            text = _text(rows.content(index, row))
             if _MEDIA.fullmatch(fold(column)) or not all(piece in text for piece in pieces):
                 return index
     return None

@@ -34,6 +34,7 @@ class Examples(Feed):
     def _samples(self, groups: dict[int, Prompt], shown: int) -> Batch:
         """The first `shown` also get their text. A rejected reply has the advantage -1."""
         batch, payloads = Batch(), list[Payload]()
+        scores = self.config.algorithm.name == "reward_model"  # Its last token is no text.
         for group, example in groups.items():
             for index, reply in enumerate(cast(Example, example).replies):
                 sizes = []
@@ -43,7 +44,7 @@ class Examples(Feed):
                     sizes.append(Size(len(prompt), len(rest), live, hash(prompt.tobytes())))
                     payloads.append({"ids": one.ids, "mask": one.mask})
                     if len(batch) < shown:
-                        text = self._tokenizer.decode
+                        text, rest = self._tokenizer.decode, rest[: len(rest) - scores]
                         payloads[-1] |= {"prompt": text(prompt), "completion": text(rest)}
                 prompt_length, length, live, _ = map(sum, zip(*sizes, strict=True))
                 sample = Sample(group, index, prompt_length, length, live, 1.0 - index, "stop", 0)

@@ -14,12 +14,17 @@ from plain_supervised import messages, tokens
 from rlhf.config.inputs import DataConfig
 from rlhf.data import Renderer, examples
 from rlhf.data.turns import Marker
+from rlhf.errors import InputError
 from rlhf.train import main
 
 TOKENIZER = tiny.tokenizer()
 ASKED = "<|start|>user\nQ<|end|>\n<|start|>assistant\n"
 Q, A, B = *messages(["Q", "A"]), messages(["Q", "B"])[1]
 FORGETFUL = tiny.CHAT_TEMPLATE.replace("m.content", "m.content if loop.last else m.content[-1]")
+CALLING = tiny.CHAT_TEMPLATE.replace(
+    "m.content", "m.tool_calls[0].function.arguments | tojson if m.tool_calls else m.content"
+)
+CALL = A | {"content": "", "tool_calls": [{"function": {"name": "add", "arguments": '{"a": 1}'}}]}
 
 
 def write(folder, rows, suffix="jsonl"):
@@ -84,7 +89,7 @@ def test_every_layout_of_pairs(tmp_path, row, suffix):
 def test_all_assistant_turns_and_only_they_are_live(tmp_path_factory, turns):
     talk = [text for pair in turns[:5] for text in pair]
     loaded = load(tmp_path_factory.mktemp("rows"), "sft", [{"messages": messages(talk)}])
-    (((ids, mask),),) = loaded.train[0].replies
+    (((ids, mask, _),),) = loaded.train[0].replies
     assert {"ids": ids.tolist(), "mask": mask.tolist()} == tokens(talk)
 
 
@@ -93,6 +98,24 @@ def test_all_assistant_turns_and_only_they_are_live(tmp_path_factory, turns):
     [
         ({"prompt": [Q, A, Q], "completion": "B"}, {}, f"{ASKED}A<|end|>\n{ASKED}[[B<|end|>]]"),
         ({"messages": [Q, A | {"weight": 0}, Q, B]}, {}, f"{ASKED}A<|end|>\n{ASKED}[[B<|end|>]]"),
+        (
+            {"messages": [Q, A | {"train": False}, Q, B]},
+            {},
+            f"{ASKED}A<|end|>\n{ASKED}[[B<|end|>]]",
+        ),
+        ({"messages": [Q, CALL]}, {"chat_template": CALLING}, f'{ASKED}[[{{"a": 1}}<|end|>]]'),
+        (
+            {"messages": [Q, CALL]},
+            {"chat_template": CALLING.replace("| tojson", "+ ''")},
+            f'{ASKED}[[{{"a": 1}}<|end|>]]',
+        ),
+        (
+            {"messages": [Q, A], "chat_template_kwargs": {"mood": "calm"}},
+            {"chat_template": "{{ mood }}" + tiny.CHAT_TEMPLATE},
+            f"calm{ASKED}[[A<|end|>]]",
+        ),
+        ({"prompt": ASKED, "completion": "A<|end|>\n"}, {"raw": True}, f"{ASKED}[[A<|end|>]]"),
+        ({"messages": [Q, A], "label": 0}, {"hidden_columns": ["label"]}, f"{ASKED}[[A<|end|>]]"),
         ({"prompt": "Q", "completion": 42}, {"raw": True}, "Q[[42<|end|>]]"),
         ({"prompt": "Q", "completion": "A<|end|>"}, {"raw": True}, "Q[[A<|end|>]]"),
         (
@@ -134,6 +157,36 @@ def test_running_text_shares_its_start(tmp_path):
     assert shown(tmp_path, "dpo", [row]) == "Sky:[[ blue<|end|>]]\n\nSky:[[ red<|end|>]]"
 
 
+@pytest.mark.parametrize("algorithm", ["dpo", "reward_model"])
+def test_a_pair_shares_its_prompt(tmp_path, algorithm):
+    loaded = load(tmp_path, algorithm, [{"system": "S", "chosen": [Q, A], "rejected": [Q, B]}])
+    prompts = [TOKENIZER.decode(ids[:length]) for ((ids, _, length),) in loaded.train[0].replies]
+    assert prompts == [f"<|start|>system\nS<|end|>\n{ASKED}"] * 2
+    assert "does not read" not in str(loaded.notes)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "row", "message"),
+    [
+        ("sft", {"messages": [Q, CALL]}, "a reply's tool_calls"),
+        ("sft", {"messages": [Q, A | {"reasoning_content": "hm"}]}, "a reply's reasoning_content"),
+        ("sft", {"messages": [Q, A | {"content": "hm</think>A"}]}, "a reply's content"),
+        ("sft", {"messages": [Q, CALL | {"tool_calls": []}]}, "no assistant turn"),
+        ("sft", {"messages": []}, "no assistant turn"),
+        ("sft", {"messages": [Q, A | {"weight": 0.5}]}, "weight is 0.5"),
+        ("sft", {"prompt": "Q", "completion": "A", "label": False}, "the column label"),
+        ("sft", {"messages": [Q, A], "images": ["a.png"]}, "the column images"),
+        ("sft", {"prompt": [Q, A, Q], "chosen": [A], "rejected": [B]}, "Set data.answer_key"),
+        ("dpo", {"prompt": ASKED, "chosen": "A", "rejected": "B"}, "Set data.raw=true"),
+        ("reward_model", {"chosen": [Q, A], "rejected": [Q, B], "margin": 2}, "the column margin"),
+    ],
+)
+def test_what_would_be_lost_is_refused(tmp_path, algorithm, row, message):
+    template = tiny.CHAT_TEMPLATE.replace("m.content", "m.content.split('</think>')[-1]")
+    with pytest.raises(InputError, match=message):
+        load(tmp_path, algorithm, [row], chat_template=template)
+
+
 def test_rows_of_no_use_are_counted_and_named(tmp_path):
     replies = [("A", "B"), ("A", "A"), ("A", " "), ("A" * 99, "B"), ("B", "B")]
     rows = [{"prompt": "Q", "chosen": one, "rejected": other} for one, other in replies]
@@ -165,6 +218,7 @@ def test_rows_of_no_use_are_counted_and_named(tmp_path):
         ("dpo", {"chosen": [Q, A], "rejected": messages(["R", "B"])}, "", "the same prompt"),
         ("dpo", {"prompt": "R", "chosen": [Q, A], "rejected": [Q, B]}, "", "prompt is not in it"),
         ("dpo", {"task": "Q", "chosen": "A", "rejected": "B"}, "", "Set data.prompt_key"),
+        ("dpo", {"chosen": [Q, A], "rejected": [Q, B]}, "data.answer_key=a", "reads data.chosen"),
         ("distill", {"prompt": "Q"}, "", "needs a teacher"),
     ],
 )
