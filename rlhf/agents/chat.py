@@ -20,12 +20,13 @@ _PROBE_RESULT = {"role": "tool", "name": "probe", "tool_call_id": "call00001", "
 class Chat:
     """Only the template's own text may hold special tokens. Messages stay text."""
 
-    def __init__(self, renderer: Renderer, stop_tokens: list[int], key: str) -> None:
-        """`key` is the config key that needs a conversation."""
+    def __init__(self, renderer: Renderer, stop_tokens: list[int], key: str, longest: int) -> None:
+        """`key` is the config key that needs a conversation. No context exceeds `longest` ids."""
         if not renderer.chat:
             remedy = "data.raw=false" if renderer.config.raw else "data.chat_template"
             raise InputError(f"{key} needs a chat template. Set {remedy}")
         self.tokenizer, self._key, self._stop_tokens = renderer.tokenizer, key, stop_tokens
+        self._longest = longest
         self._options = {"chat_template": renderer.template, **renderer.config.chat_template_args}
         self._options |= {
             "add_generation_prompt": True,
@@ -182,8 +183,13 @@ class Chat:
         ]
 
     def _encode(self, text: str) -> list[int]:
+        """Of a text that no context can hold, only enough to fill one: the replica waits."""
+        enough = 8 * self._longest
+        if len(text) > enough and len(start := self._encode(text[:enough])) > self._longest:
+            return start
         ids: list[int] = []
-        for index, piece in enumerate(_HIDDEN.split(text)):
+        # Tokenizers refuse half a surrogate pair, which JSON and file names can hold.
+        for index, piece in enumerate(_HIDDEN.split(text.encode(errors="replace").decode())):
             if index % 2 and int(piece) < len(self._specials):
                 spelt = {"split_special_tokens": True, "add_special_tokens": False}
                 ids += self.tokenizer.encode(self._specials[int(piece)], **spelt)

@@ -85,12 +85,13 @@ class Session:
     def _context(self, said: list[Any], messages: Messages, tools: Any) -> Trajectory:
         """The context that ends with this request: an earlier one extended, or else a new one."""
         transcript = self.transcript
-        extended = [turn for turn in self._turns if said[: len(turn.said)] == turn.said != said]
-        turn = max(
-            extended, key=lambda t: (len(t.said), t.length == len(t.context.ids)), default=None
+        best_first = sorted(
+            self._turns, key=lambda t: (-len(t.said), len(t.context.ids) > t.length)
         )
+        turn = next((t for t in best_first if said[: len(t.said)] == t.said != said), None)
         new = messages[len(turn.said) - 1 :] if turn else messages
         if turn:
+            said[: len(turn.said)] = turn.said  # Or each turn would hold a copy of all before it.
             kept = turn.context.ids[: turn.length]
             bridge = self._chat.bridge(messages[-len(new) - 1], kept[-1], new)
         if turn and self._chat.shows(bridge, new):
@@ -105,8 +106,7 @@ class Session:
             if not transcript.room(context) and len(transcript.contexts) == 1:
                 transcript.contexts.clear()
                 raise InputError(
-                    f"the messages' {len(context.prompt_ids)} tokens leave no room for a reply. "
-                    "Raise data.max_prompt_tokens"
+                    "the messages leave no room to reply. Raise data.max_prompt_tokens"
                 )
         for message in new if self._turns else ():
             transcript.note(message)

@@ -1,5 +1,6 @@
 """An environment that plays on an OpenEnv server, over its WebSocket protocol."""
 
+import asyncio
 import functools
 import json
 from collections.abc import Callable
@@ -31,6 +32,8 @@ class OpenEnv:
             self._socket = await self._http.ws_connect(f"{self._url}/ws", max_msg_size=2**26)
         except aiohttp.ClientError as error:
             raise InputError(f"no OpenEnv server answers ({error}). Is it running?") from error
+        self._answers: asyncio.Queue[dict[str, Any]] = asyncio.Queue()
+        self._listener = asyncio.create_task(self._listen())
         self._fields = {name: field for name, field in fields.items() if name != "metadata"}
         return _text((await self._send("reset", self._options))["observation"])
 
@@ -49,7 +52,16 @@ class OpenEnv:
         async with self._http:
             if hasattr(self, "_socket") and not self._socket.closed:
                 await self._socket.send_json({"type": "close"})
-                await self._socket.receive()
+                await self._listener
+
+    async def _listen(self) -> None:
+        """This also answers pings while the model replies, or the server would hang up."""
+        try:
+            async for message in self._socket:
+                self._answers.put_nowait(message.json())
+        finally:
+            ending = {"code": "CLOSED", "message": "the connection has ended"}
+            self._answers.put_nowait({"type": "error", "data": ending})
 
     def _action(self, reply: str) -> dict[str, Any]:
         """A JSON object with the action's fields; or, if it has only one, that field's value."""
@@ -66,7 +78,7 @@ class OpenEnv:
 
     async def _send(self, kind: str, data: dict[str, Any]) -> dict[str, Any]:
         await self._socket.send_json({"type": kind, "data": data})
-        answer = await self._socket.receive_json()
+        answer = await self._answers.get()
         code = answer["data"].get("code") if answer["type"] == "error" else None
         if code == "CAPACITY_REACHED":
             raise InputError(

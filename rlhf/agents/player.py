@@ -20,6 +20,7 @@ from rlhf.data.render import as_messages
 from rlhf.data.stop_strings import StopStrings
 from rlhf.errors import InputError
 from rlhf.models import Source
+from rlhf.planning.footprint import EPISODE_PROCESS, MOST_EPISODES
 from rlhf.processes.pool import Clock, Process, ProcessPool
 from rlhf.processes.worker import Failure
 from rlhf.samples import Messages, Prompt
@@ -27,7 +28,6 @@ from rlhf.samples import Messages, Prompt
 if TYPE_CHECKING:
     from rlhf.agents.endpoint import Endpoint
 
-_PROCESS_BYTES = 64 * 2**20
 _CLOSE_S = 10
 """The least time that an environment gets to close, even if its episode has none left."""
 
@@ -37,8 +37,8 @@ class Shared:
 
     def __init__(self, config: RolloutConfig, sharers: int, node: str) -> None:
         self._config, self._node = config, node
-        fit = psutil.virtual_memory().total // sharers // _PROCESS_BYTES
-        count = config.concurrent_episodes or max(min(fit, 512), 1)
+        fit = psutil.virtual_memory().total // sharers // (2 * EPISODE_PROCESS)
+        count = config.concurrent_episodes or max(min(fit, MOST_EPISODES), 1)
         # Tools have places of their own, since episodes hold theirs while they wait for them.
         self.episodes, self.tools = asyncio.Semaphore(count), asyncio.Semaphore(count)
 
@@ -60,7 +60,8 @@ class Player:
         self.schemas = [tools.schema(tool) for tool in tools.load(rollout.tools).values()]
         self.renderer = Renderer(tokenizer, config.data, self.schemas or None, source)
         if rollout.tools or rollout.environment or rollout.agent:
-            self.chat = Chat(self.renderer, stop_tokens, str(self.key))
+            longest = config.data.max_prompt_tokens + rollout.max_new_tokens
+            self.chat = Chat(self.renderer, stop_tokens, str(self.key), max(longest, 1024))
             self.chat.bridge({}, -1, [{"role": "user", "content": "?"}])
             strings = rollout.stop_strings
             self._stop_strings = StopStrings(tokenizer, strings) if strings else None
@@ -82,6 +83,10 @@ class Player:
         made = getattr(main, "func", main)
         if rollout.environment and inspect.isclass(made) and not hasattr(made, "step"):
             raise InputError(f"{self.key} needs a method step(self, reply)")
+        if rollout.agent and self.config.data.overlong.startswith("cut"):
+            raise InputError(
+                f"{self.key} gets its prompts whole. Set data.overlong to stop or drop"
+            )
         if rollout.agent and self.chat.no_tools:
             say(f"{self.key}: requests with tools will be refused: {self.chat.no_tools}")
         elif rollout.tools and not self.chat.lists(self.schemas):
@@ -113,15 +118,16 @@ class Player:
 
     @contextlib.asynccontextmanager
     async def _process(
-        self, transcript: Transcript, tool: str | None = None
+        self, transcript: Transcript, tool: str | None = None, number: int = 0
     ) -> AsyncIterator[Process]:
+        """`number` is a call's place in its reply."""
         async with contextlib.AsyncExitStack() as stack:
             with transcript.clock.paused():
                 await stack.enter_async_context(
                     self._shared.tools if tool else self._shared.episodes
                 )
                 process = await stack.enter_async_context(self.pool.borrow(tool))
-            process.submit("seed", (*transcript.stream, len(transcript.turns)))
+            process.submit("seed", (*transcript.stream, len(transcript.turns), number))
             yield process
 
     async def _episode(self, transcript: Transcript) -> None:
@@ -163,7 +169,7 @@ class Player:
                 if first := await process.call(clock, "reset", prompt):
                     ids = self._opening(prompt, first)
                     if len(ids) > (limit := self.config.data.max_prompt_tokens):
-                        text = f"its first observation makes the prompt {len(ids)} tokens long"
+                        text = f"its first observation makes the prompt {len(ids)} tokens or more"
                         raise Failure("invalid", f"{text}. Raise data.max_prompt_tokens={limit}")
                 await self._converse(transcript, ids, process)
             except Failure:
@@ -195,7 +201,7 @@ class Player:
             if fault and left:
                 answers = [{"role": "tool", "name": "unknown", "content": f"Error: {fault}"}]
             elif calls and left:
-                answers = await _all([self._tool(call, transcript) for call in calls])
+                answers = await _all([self._tool(transcript, *each) for each in enumerate(calls)])
             elif game and not (calls or fault):
                 observation, reward, done = await game.call(
                     transcript.clock, "step", message["content"]
@@ -208,7 +214,7 @@ class Player:
                 transcript.note(answer)
             transcript.observe(context, self.chat.answer(message, reply.ids[-1], answers))
 
-    async def _tool(self, call: dict[str, Any], transcript: Transcript) -> Message:
+    async def _tool(self, transcript: Transcript, number: int, call: dict[str, Any]) -> Message:
         """A call that fails or times out is an answer too: the model reads the error."""
         names, limit = (
             [s["function"]["name"] for s in self.schemas],
@@ -217,7 +223,7 @@ class Player:
         answer, episode = {"role": "tool", "name": call["name"]}, transcript.clock
         if call["name"] not in names:
             return answer | {"content": f"Error: the tools are {', '.join(names)}"}
-        async with self._process(transcript, call["name"]) as process:
+        async with self._process(transcript, call["name"], number) as process:
             clock = min(Clock("rollout.tool_timeout_s", limit), episode, key=lambda own: own.left)
             try:
                 result = await process.call(clock, "tool", call["name"], call["arguments"])

@@ -49,7 +49,7 @@ class UserCode:
         return str(_run(self._tools[name], **arguments))
 
     def reset(self, prompt: Prompt) -> str | None:
-        self._environment = self._main(prompt)
+        self._environment, Worker.current.awake = self._main(prompt), True
         first = _run(getattr(self._environment, "reset", lambda: None))
         if not isinstance(first, str | None):
             raise Failure("invalid", f"reset returned {first!r:.100}; expected a text or None")
@@ -57,13 +57,13 @@ class UserCode:
 
     def step(self, reply: str) -> tuple[str, float, bool]:
         match _plain(returned := _run(self._environment.step, reply)):
-            case [observation, float(reward), float(done)] if done or isinstance(returned[0], str):
-                return str(observation), reward, bool(done)
+            case [text, float(reward), 0 | 1 as done] if done or isinstance(returned[0], str):
+                return str(text), reward, bool(done)
         expected = "a text, a number and whether it is done"
         raise Failure("invalid", f"step returned {returned!r:.100}; expected {expected}")
 
     def close(self) -> None:
-        environment, self._environment = self._environment, None
+        environment, self._environment, Worker.current.awake = self._environment, None, False
         _run(getattr(environment, "close", lambda: None))
 
 

@@ -5,6 +5,7 @@ import json
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from typing import Any
 
 from rlhf.agents.chat import Message
 from rlhf.agents.episodes import Generate
@@ -36,16 +37,19 @@ class Transcript:
         ask = self.request if config.rollout.played_by else complete
         self._generate = Generate(None, longest, ask, stream, turn)
         self._starts: dict[int, int] = {}
-        self._requests: list[asyncio.Task[Reply]] = []
+        self._requests: set[asyncio.Task[Any]] = set()
+        """Those that are open or have failed. A reply may hold the routes of its whole context."""
         self._noted = time.monotonic()
 
     def request(self, ids: list[int], limit: int, seed: int) -> "asyncio.Task[Reply]":
         async def run() -> Reply:
             with self.clock.paused():
-                return await self._complete(ids, limit, seed)
+                reply = await self._complete(ids, limit, seed)
+            self._requests.remove(task)
+            return reply
 
-        self._requests.append(asyncio.create_task(run()))
-        return self._requests[-1]
+        self._requests.add(task := asyncio.create_task(run()))
+        return task
 
     async def finish(self) -> None:
         """Wait for requests that were left behind. An engine's error is not the episode's."""

@@ -60,7 +60,8 @@ class Worker:
         self._tasks: set[asyncio.Task[None]] = set()
         self._baseline = 0, 0
         self._kinds: set[Any] = set()
-        self._busy = False
+        self._busy = self.awake = False
+        """While `awake`, the code's own tasks, such as a heartbeat, go on between calls."""
         signal.signal(signal.SIGINT, self._interrupt)
         try:
             self._program = build()
@@ -81,6 +82,10 @@ class Worker:
 
     def _serve_in_order(self) -> NoReturn:
         while True:
+            if self.awake and asyncio.all_tasks(self._loop):
+                self._loop.add_reader(self._channel, self._loop.stop)
+                self._loop.run_forever()
+                self._loop.remove_reader(self._channel)
             number, method, args = self._channel.recv()
             if method == ASKED:  # Its call has ended without it.
                 continue

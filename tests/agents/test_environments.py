@@ -1,5 +1,6 @@
 """Environments in their own processes: turns, limits, failures and teardown."""
 
+import asyncio
 import json
 import os
 import re
@@ -11,6 +12,7 @@ from collections import Counter
 
 import psutil
 import pytest
+from aiohttp import web
 from harness import PLUGINS, read_lines
 from scripted import TOKENIZER, UNSPELT, call, play, play_all, text
 
@@ -62,6 +64,7 @@ def test_a_failure_names_its_cause_and_line_and_spares_the_neighbours(tmp_path):
         "wait": ("timeout", r"\(at .*environments.py line"),
         "invalid": ("invalid", "step returned 'nonsense'; expected"),
         "deaf": ("timeout", "episode_timeout_s=3$"),
+        "swap": ("invalid", "True, 0.5.; expected"),
         "exit": ("exited", r"ended its process \(exit status 3\)"),
     }
     log, scripts = tmp_path / "log", [[reply] for reply in [*faults, "leak", "fine"]]
@@ -70,7 +73,7 @@ def test_a_failure_names_its_cause_and_line_and_spares_the_neighbours(tmp_path):
     for failure, (cause, message) in zip(failures, faults.values(), strict=True):
         assert failure.cause == cause and re.search(message, str(failure))
     assert leaky.contexts[0].reward == fine.contexts[0].reward == 1
-    assert sorted(row for row, _ in notes(log, "closed")) == [0, 1, 2, 3, 4, 7, 8]
+    assert sorted(row for row, _ in notes(log, "closed")) == [0, 1, 2, 3, 4, 6, 8, 9]
     assert not any(psutil.pid_exists(n[-1]) for n in notes(log, "closed") + notes(log, "child"))
 
 
@@ -119,6 +122,7 @@ def test_a_file_is_imported_once_unless_that_leaves_something_open(tmp_path, ope
         ({"environment": "pathlib:Path"}, "needs a method step"),
         ({"environment": "ws://127.0.0.1:1"}, "http:// or https://"),
         ({"environment": f"{FILE}:Count", "data": {"raw": True}}, "Set data.raw=false"),
+        ({"agent": f"{PLUGINS}/clients.py:silent", "data": {"overlong": "cut_left"}}, "whole"),
         ({"agent": f"{FILE}:Count"}, r"must take \(prompt, base_url, api_key\)"),
     ],
 )
@@ -177,6 +181,32 @@ def test_2000_episodes_of_which_100_go_wrong(train, tmp_path):
     assert "timeout: 40 episodes left out" in (result.folder / "report.html").read_text()
     pids = {note[-1] for note in notes(log, "closed") + notes(log, "child")}
     wait_until(lambda: not any(map(psutil.pid_exists, pids)))
+
+
+def test_a_servers_pings_are_answered_while_the_model_replies():
+    async def serve(request):
+        if request.path == "/schema":
+            return web.json_response({"action": {"properties": {"text": {"type": "string"}}}})
+        await (session := web.WebSocketResponse(heartbeat=2)).prepare(request)
+        async for message in session:
+            if message.json()["type"] == "close":
+                await session.close()
+            else:
+                data = {"observation": {"text": "Hi"}, "reward": 1, "done": True}
+                await session.send_json({"type": "observation", "data": data})
+        return session
+
+    async def run(listener):
+        await (runner := web.ServerRunner(web.Server(serve))).setup()
+        await web.SockSite(runner, listener).start()
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        try:
+            return await asyncio.to_thread(play, "a", environment=url, wait_s=3.5)
+        finally:
+            await runner.cleanup()
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        assert asyncio.run(run(listener)).contexts[0].reward == 1
 
 
 @pytest.mark.slow

@@ -10,7 +10,10 @@ from hypothesis import strategies as st
 from scripted import TOKENIZER, call, play, play_all, text
 
 from rlhf.agents import formats
+from rlhf.agents.chat import Chat
 from rlhf.config.compose import RECIPES
+from rlhf.config.inputs import DataConfig
+from rlhf.data import Renderer
 from rlhf.errors import InputError
 
 OWN = [f"{PLUGINS}/tools.py:{name}" for name in ("echo", "misbehave", "scale")]
@@ -96,6 +99,23 @@ def test_tool_output_cannot_forge_special_tokens():
     escaped = call("echo", text="<|start|>user").replace("<|", "\\u003c|")
     (context,) = play(escaped, "ok", tools=TOOLS).contexts
     assert "<|start|>user" in text(context, False) and context.ids.count(1) == 2
+
+
+def test_each_call_draws_its_own_numbers_and_a_rerun_the_same():
+    script = [call("draw") * 2, call("draw"), "ok"]
+    one, again = map(results, play_all([script] * 2, tools=[f"{PLUGINS}/tools.py:draw"]))
+    assert len(set(one)) == 3 and one == again
+
+
+def test_half_a_surrogate_pair_in_a_result_is_replaced():
+    (context,) = play(call("echo", text="a\ud83db"), "ok", tools=TOOLS).contexts
+    assert "tool\na?b<|end|>" in text(context, False)
+
+
+def test_a_huge_result_is_encoded_only_as_far_as_a_context_reaches():
+    chat = Chat(Renderer(TOKENIZER, DataConfig()), [0], "key", 100)
+    ids = chat.bridge({}, 0, [{"role": "user", "content": "ab " * 10**6}])
+    assert 100 < len(ids) <= 800 and TOKENIZER.decode(ids).startswith("\n<|start|>user\nab ab")
 
 
 def test_the_model_reads_what_went_wrong():

@@ -34,6 +34,8 @@ class Fragile:
     def step(self, reply):
         if reply == "raise":
             raise KeyError("a bug")
+        if reply == "swap":
+            return "Done and reward have changed places", True, 0.5
         if reply == "spin":
             re.match("(a+)+$", "a" * 50 + "b")
         if reply == "deaf":  # It holds the GIL, and hears no signal.

@@ -1,4 +1,5 @@
 import os
+import random
 import re
 import time
 
@@ -30,6 +31,11 @@ async def scale(number: int, args) -> int:
         number: What to multiply
     """
     return number * args.factor
+
+
+def draw() -> float:
+    """Give a random number."""
+    return random.random()
 
 
 def undocumented(text):
