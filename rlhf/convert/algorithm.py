@@ -134,8 +134,8 @@ def _optimizer(draft: Draft) -> None:
     if draft.copy("actor.weight_decay", f"{optim}.weight_decay", 0.01):
         draft.differs("Weight decay applies to matrices only, not to biases and norms")
     key = f"{optim}.lr_scheduler_type"
-    schedule = verl.choice(key, "constant", {"constant": "constant", "cosine": "cosine"})
-    draft.put("actor.schedule", schedule, key)
+    schedules = {name: name for name in ("constant", "linear", "cosine")}
+    draft.put("actor.schedule", verl.choice(key, "constant", schedules), key)
     key, ratio = f"{optim}.lr_warmup_steps", f"{optim}.lr_warmup_steps_ratio"
     if (steps := verl.get(key, -1)) > 0:
         draft.put("actor.warmup_steps", steps, key)

@@ -5,7 +5,10 @@ import re
 UNKNOWN = "not known to the converter: check whether the run depends on it"
 _REASONS = {
     r"multi_turn|\.agent\.|tool_(config_)?path": "see rollout.tools and docs/agents.md",
-    r"^data\.(image|video|audio)|multi_modal|vision|limit_images": "only text is supported",
+    r"^data\.(video|audio)": "only text and images are supported",
+    r"^data\.image|multi_modal|vision|limit_images": "see model.train_vision and docs/models.md",
+    r"aux_loss|load_balancing": "a run has no load-balancing loss: see algorithm.router_loss_coef",
+    r"freeze_moe_router": "routers are always trained",
     r"rollout\.(pipeline_model|expert|data)_parallel_size": (
         "an engine has rollout.tensor_parallel and rollout.expert_parallel"
     ),
@@ -42,7 +45,7 @@ _REASONS = {
     r"rollout_correction|rollout_is": "the one correction is algorithm.importance_cap",
     r"calculate_(log_probs|entropy)": "that is always done",
     r"warmup_steps_ratio": "it needs the number of steps: set actor.warmup_steps",
-    r"min_lr_ratio|num_cycles": "the cosine schedule falls once, to 0",
+    r"min_lr|num_cycles": "a schedule falls once, to 0",
     r"lora|(target|exclude)_modules": "model.lora_rank and model.lora_alpha are LoRA's only keys",
     r"val_kwargs\.do_sample": "eval.temperature decides: 0 is greedy",
     r"rollout\.(max_|enable_|enforce_eager|engine_kwargs|cudagraph|disable_log|quantization)": (
@@ -51,6 +54,7 @@ _REASONS = {
     r"rollout\.(mode|load_format|layered_summon|checkpoint_engine|update_weights|tensor_model)": (
         "engines are loaded and synced for you: see sync.transport"
     ),
+    r"\.qat\.|adam_|z_loss|_bias|capacity|fp8": UNKNOWN,  # These would change what is learnt.
     r"fsdp_config|\.megatron\.|_optimizer_config|\.checkpoint\.": "the back end sets this itself",
     r"^data\.truncation": "long prompts are dropped, so none is cut",
     r"^data\.(train|val)_max_samples": "every row is used: cut the file",

@@ -32,6 +32,9 @@ def _data(draft: Draft) -> None:
     if not draft.settings["data.train"]:
         raise verl.refuse("data.train_files", "name at least one file")
     draft.copy("data.prompt_key", "data.prompt_key", None, str)
+    if draft.copy("data.image_key", "data.image_key", None, str):
+        key = f"{ACTOR}.freeze_vision_tower"
+        draft.put("model.train_vision", not verl.get(key, False), key)
     draft.copy("data.max_prompt_tokens", "data.max_prompt_length", 512)
     draft.copy("data.shuffle", "data.shuffle", True)
     draft.copy("run.seed", "data.seed", None, int)

@@ -124,6 +124,9 @@ def test_a_dapo_script(convert, monkeypatch):
             "model_engine=megatron actor_rollout_ref.model.lora.rank=8",
             {"actor.backend": "fsdp", "model.lora_rank": 8},
         ),
+        (f"{ACTOR}.optim.lr_decay_style=linear", {"actor.schedule": "linear"}),
+        ("data.image_key=photo", {"data.image_key": "photo", "model.train_vision": True}),
+        (f"data.image_key=photo {ACTOR}.freeze_vision_tower=True", {"model.train_vision": False}),
         ("trainer.total_training_steps=7", {"run.steps": 7, "data.epochs": None}),
         ("custom_reward_function.path=r.py", {"reward.function": "r.py:compute_score"}),
         (
@@ -147,6 +150,12 @@ def test_a_dapo_script(convert, monkeypatch):
 )
 def test_options(convert, options, wanted):
     expect(convert(*VERL, *options.split())[0], wanted)
+
+
+def test_a_megatron_option_that_changes_the_loss_is_not_passed_off_as_tuning(convert):
+    override = f"+{ACTOR}.megatron.override_transformer_config"
+    _, report = convert(*VERL, f"{override}.moe_aux_loss_coeff=1", f"{override}.moe_z_loss_coeff=1")
+    assert "aux_loss_coeff -> a run has no load" in report and "z_loss_coeff -> not known" in report
 
 
 def test_an_unknown_option_is_listed_and_a_secret_is_not(convert, monkeypatch):
