@@ -75,7 +75,8 @@ class Marker:
                 prompt = prompt if isinstance(prompt, str) else parsed[: len(prompt)]
                 reply = parsed[-len(reply) :]
         before = renderer.text(prompt, **options)
-        if "tools" in options and before == renderer.text(prompt, **options | {"tools": None}):
+        bare: Options = options | {"tools": None}
+        if "tools" in options and before == renderer.text(prompt, **bare):
             raise InputError(
                 "the chat template does not show the row's tools. Set data.chat_template, or "
                 "data.hidden_columns=[tools]"
