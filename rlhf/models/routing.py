@@ -15,6 +15,9 @@ from torch.overrides import TorchFunctionMode
 from rlhf.errors import RunError
 from rlhf.models import parts
 
+_READ_LOGITS = "softmax", "sigmoid", "softplus", "topk"
+"""A router first gives its logits to one of these. `linear` cannot be watched under ZeRO 3."""
+
 
 class Routing:
     """Routes are [tokens, routed layers, chosen] expert numbers."""
@@ -58,9 +61,9 @@ class _Router(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        logits, scores = self._routing.logits, func is nn.functional.linear
-        if logits is not None and scores and result.shape[-1] == self._experts and self.own is None:
-            logits[self._layer] = result.flatten(0, -2)
+        logits, reads = self._routing.logits, getattr(func, "__name__", "") in _READ_LOGITS
+        if logits is not None and reads and args[0].shape[-1] == self._experts:
+            logits.setdefault(self._layer, args[0].flatten(0, -2))
         if func not in (torch.topk, Tensor.topk) or args[0].shape[-1] < self._experts:
             return result
         own, forced = result.indices, self._routing.forced

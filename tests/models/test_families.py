@@ -186,18 +186,22 @@ def test_the_gradient_follows_routes_that_the_trainer_would_not_choose(tmp_path,
     assert model.get_decoder().layers[1].mlp.gate.weight.grad.norm() > 0
 
 
-def test_the_balance_loss_is_each_sequences_own(tmp_path):
-    source = Source("model.path", families.save(tmp_path, "qwen3_moe"))
+@pytest.mark.parametrize("name", ["qwen3_moe", "deepseek_v3"])
+def test_the_balance_loss_is_each_sequences_own(tmp_path, monkeypatch, name):
+    from deepspeed.runtime.zero.linear import zero3_linear_wrap
+
+    monkeypatch.setattr("torch.nn.functional.linear", zero3_linear_wrap)  # As ZeRO 3 does.
+    source = Source("model.path", families.save(tmp_path, name))
     batch, model = play(source, engine_of(source), text_prompts()), plain.load(source.path)
     backend = backend_of(source, change=lambda c: setattr(c.algorithm, "router_loss_coef", 0.1))
     outputs, found = gradient(backend, batch, lambda out: (out[-1] + 0 * out[0]).sum())
     expected = 0
     for payload in batch.payloads:
         before = np.flatnonzero(payload["mask"]) - 1
-        for layer, logits in enumerate(forced_pass(model, payload, "qwen3_moe")[1]):
+        for layer, logits in enumerate(layers := forced_pass(model, payload, name)[1]):
             counts = np.bincount(payload["routes"][before, layer].ravel(), minlength=4)
             shares = torch.tensor(counts / counts.sum()) * logits[before].softmax(-1).mean(0)
-            expected += len(before) * 4 * shares.sum() / 2
+            expected += len(before) * 4 * shares.sum() / len(layers)
     assert float(outputs[-1].sum().detach()) == pytest.approx(float(expected.detach()), rel=1e-5)
     expected.backward()
     wanted = {
