@@ -79,7 +79,7 @@ def test_a_run_starts_from_an_adapter_and_exports_one(
 )
 def test_adapters_add_up_in_every_layer(tiny_model, tmp_path, options):
     first = adapter_of(tiny_model, tmp_path / "first", **options)
-    later = adapter_of(tiny_model, tmp_path / "later", target_modules=["q_proj", "v_proj"])
+    later = adapter_of(tiny_model, tmp_path / "later", target_modules="all-linear")  # As a run's.
     merged = peft.PeftModel.from_pretrained(plain.load(tiny_model), first).merge_and_unload()
     merged = peft.PeftModel.from_pretrained(merged, later).merge_and_unload()
     Adapter.at(Source("model.path", str(first)), {}).stack_under(later)
