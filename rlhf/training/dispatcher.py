@@ -94,5 +94,4 @@ class BatchDispatcher(Generic[W_co]):
         return self.group.wait(self.group.scatter(Trained.measure, shares, kl_coef))
 
     def _by_rank(self, shares: packing.Shares) -> list[packing.Share]:
-        """Tuples, since Ray pickles one in one go, but walks a list and wraps each item."""
-        return [tuple(shares[own.data_rank]) for own in self._ranks]
+        return [packing.Share(shares[own.data_rank]) for own in self._ranks]

@@ -4,16 +4,27 @@ Sequences keep their order, so that neighbours from one group share the pass ove
 """
 
 import itertools
+from typing import Any
 
-from rlhf.samples import Sequence
+from rlhf.samples import Sequence, Size
 
 EVENNESS = 32
 """The largest micro-batch is within one part in so many of the least possible."""
 Sequences = list[Sequence]
-Share = tuple[Sequences, ...]
-"""One rank's micro-batches, as it gets them."""
 Shares = list[list[Sequences]]
 """For each rank, its micro-batches. All ranks have equally many; an empty one is a filler."""
+
+
+class Share(tuple[Sequences, ...]):
+    """One rank's micro-batches, as it gets them."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As plain tuples: Ray's pickler would call back into Python for each named one."""
+        return _share, ([[(s.id, tuple(s.size), s[2:]) for s in own] for own in self],)
+
+
+def _share(plain: list[list[Any]]) -> Share:
+    return Share([Sequence(id, Size(*size), *rest) for id, size, rest in own] for own in plain)
 
 
 def cut(sequences: Sequences, budget: int, packed: bool, paired: bool = False) -> list[Sequences]:

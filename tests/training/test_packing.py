@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -74,3 +76,9 @@ def test_a_pair_is_never_split(groups, ranks, budget, shared):
     assert [sample for batch in batches for sample in batch] == samples
     assert all(len(batch) % 2 == 0 for batch in batches)
     assert all(len(batch) == 2 or tokens(batch, shared) <= budget for batch in batches)
+
+
+@given(groups)
+def test_a_share_arrives_as_it_was_sent(groups):
+    sent = packing.Share([*packing.cut(samples_of(groups), 100, True), []])
+    assert repr(pickle.loads(pickle.dumps(sent))) == repr(sent)
