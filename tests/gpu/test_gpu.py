@@ -117,7 +117,7 @@ def test_one_compilation_serves_every_length():
     built = tiny.model("qwen2", head_dim=64, hidden_size=1536).bfloat16()
     policy = network.Policy(built, 1.0, LogitRule(), compiled=True).cuda()
     policy.use_packing(True)
-    policy.tune_layers(compiled=True, recomputed=False)
+    policy.tune_layers(compiled=True, recompute=False)
 
     def train_on(*lengths):
         rows = [inputs.Row(np.arange(n) % 300, np.arange(n) >= 10, 10) for n in lengths]
@@ -143,7 +143,7 @@ def test_compiled_layers_see_lora_switched_off_and_on(model):
         if "lora_B" in name:
             torch.nn.init.normal_(parameter, std=0.2)
     expected = policy(batch)[0].detach()
-    policy.tune_layers(compiled=True, recomputed=False)
+    policy.tune_layers(compiled=True, recompute=False)
     with torch.no_grad():
         found = [policy(batch)[0]]
         with lora.disabled(adapted):
