@@ -9,12 +9,8 @@ from rlhf.steps import Components, Steps
 
 class Run:
     def __init__(self, config: Config, components: Components, steps: Steps) -> None:
-        self.config, self.rollout, self._components, self._steps = (
-            config,
-            components.producer,
-            components,
-            steps,
-        )
+        self.config, self.rollout = config, components.producer
+        self._components, self._steps = components, steps
         learner, pool = components.learner, components.producer.pool
         self.actor, self.replicas = learner.actor.group, pool.replicas if pool else None
         self.critic = learner.critic.group if learner.critic else None
@@ -30,6 +26,7 @@ class Run:
         return batch
 
     def advantages(self, batch: Batch) -> Batch:
+        """Set advantages: a sample's on the driver, or each token's on the actor's ranks."""
         self._components.learner.advantages(batch)
         return batch
 

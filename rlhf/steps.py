@@ -57,7 +57,7 @@ class Steps:
         self._progress.end_step(self._state(0))
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        """Raises `Damaged` if a rank finds that what it reads has changed."""
+        """Load a checkpoint, and sync. Raises `Damaged` if what a rank reads has changed."""
         components, state = self._components, checkpoint.state
         components.learner.load_state_dict(state)
         components.producer.load_state_dict(state)
@@ -81,8 +81,8 @@ class Steps:
             self._began = time.perf_counter()
             self._components.producer.begin_step()
             self._profile(progress.step + 1)
-            yield progress.step + 1
-            self._end()
+            yield progress.step + 1  # The loop's body runs here.
+            self._end_step()
 
     def log(self, metrics: dict[str, float]) -> None:
         self._metrics |= numbers(metrics)
@@ -119,7 +119,7 @@ class Steps:
         if self._progress.phase is Phase.UPDATED:
             if self._components.residency.version != self._components.learner.version:
                 self.sync()
-            self._end()
+            self._end_step()
 
     def salvage(self) -> None:
         """After a failure, end a step that lacks only its sync. This calls no worker.
@@ -129,19 +129,17 @@ class Steps:
         left over for another.
         """
         components, step = self._components, self._progress.step
-        habitual = step > 0 or self._config.run.loop == RunConfig().loop
-        once = habitual and components.learner.version == step + 1
+        known_loop = step > 0 or self._config.run.loop == RunConfig().loop
+        once = known_loop and components.learner.version == step + 1
         spent = components.producer.generated.complete and not components.learner.has_samples
         if self._progress.phase is Phase.UPDATED and not self._progress.whole and once and spent:
             with self._recording():
                 pass
 
-    def _end(self) -> None:
-        components, settings, generated = (
-            self._components,
-            self._config.run,
-            self._components.producer.generated,
-        )
+    def _end_step(self) -> None:
+        """Record the step, and evaluate and save if they are due."""
+        components, settings = self._components, self._config.run
+        generated = components.producer.generated
         self._refuse_half_update()
         if generated.skipped and not generated.kept and not any(generated.filtered):
             raise RunError(
@@ -151,7 +149,7 @@ class Steps:
         with self._recording():
             self._profile(None)
             self.log(self._memory())
-            self._check_gap()
+            self._check_logprob_gap()
             if self._evaluation_is_due():
                 with self._timed("eval"):
                     self.log(self.evaluate())
@@ -163,11 +161,8 @@ class Steps:
     @contextlib.contextmanager
     def _recording(self) -> Iterator[None]:
         """Count the step as finished, and write its record even if the block fails."""
-        components, progress, generated = (
-            self._components,
-            self._progress,
-            self._components.producer.generated,
-        )
+        components, progress = self._components, self._progress
+        generated = components.producer.generated
         described = summary.metrics(generated, progress.finished["version"])
         self._metrics = self._meaningful(described) | self._metrics
         self.log({"tokens/total": components.learner.tokens})
@@ -218,7 +213,7 @@ class Steps:
         peaks = peaks | ({"rollout": syncer.engine_gib} if syncer else {})
         return {f"memory/{role}_gib": peak for role, peak in peaks.items() if peak}
 
-    def _check_gap(self) -> None:
+    def _check_logprob_gap(self) -> None:
         """Stale samples and cut-off distributions differ from the trainer's for good reasons."""
         rollout, limit = self._config.rollout, self._config.sync.max_logprob_gap
         stale = rollout.max_staleness or self._components.learner.off_policy
@@ -238,6 +233,7 @@ class Steps:
         self.log({f"time/{name}": time.perf_counter() - began})
 
     def _state(self, step: int) -> dict[str, Any]:
+        """The driver's part of a checkpoint: its `state.json`."""
         components = self._components
         return (
             {"step": step}

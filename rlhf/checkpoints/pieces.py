@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-Shape = tuple[int, ...]
+PerDim = tuple[int, ...]
+"""A tensor's shape, or an offset in it."""
 Box = tuple[range, ...]
 """A rectangular part of a tensor: the indices that it covers in each dimension."""
 
@@ -17,7 +18,7 @@ class Piece:
 
     parameter: str
     key: str
-    offset: Shape
+    offset: PerDim
     """Where the box starts in the whole tensor."""
     tensor: Tensor
     """A detached view of the rank's own memory: a save reads it, and a load writes to it."""
@@ -35,7 +36,7 @@ class Piece:
 class RankState:
     """What one rank holds of the trained parameters and their optimizer state."""
 
-    shapes: dict[str, Shape]
+    shapes: dict[str, PerDim]
     """The whole shape of every trained parameter of the model, on this rank or not."""
     pieces: list[Piece]
     copy: int = 0
@@ -43,11 +44,11 @@ class RankState:
     """If several ranks hold the same pieces, each writes a part. This one is number `copy`."""
 
 
-def box_at(offset: Shape, shape: Shape) -> Box:
+def box_at(offset: PerDim, shape: PerDim) -> Box:
     return tuple(range(start, start + size) for start, size in zip(offset, shape, strict=True))
 
 
-def within(box: Box, offset: Shape) -> tuple[slice, ...]:
+def within(box: Box, offset: PerDim) -> tuple[slice, ...]:
     """The index of `box` in a tensor that starts at `offset`."""
     return tuple(slice(r.start - o, r.stop - o) for r, o in zip(box, offset, strict=True))
 
@@ -69,7 +70,7 @@ def without(box: Box, hole: Box) -> list[Box]:
     ]
 
 
-def from_flat(shape: Shape, start: int, flat: Tensor) -> Iterator[tuple[Shape, Tensor]]:
+def from_flat(shape: PerDim, start: int, flat: Tensor) -> Iterator[tuple[PerDim, Tensor]]:
     """Cut a range of a flattened tensor, as ZeRO holds it, into boxes: offsets and views.
 
     `flat` begins at element `start`. What lies past the tensor's end is padding.

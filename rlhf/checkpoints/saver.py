@@ -20,7 +20,7 @@ GRACE_S = 60
 
 
 class Saveable(Protocol):
-    """A rank of a trained role."""
+    """A rank of a trained role: see `Trained`."""
 
     def save(self, folder: str) -> None:
         """Returns once this rank's share of the state is in host memory."""

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlhf.checkpoints.pieces import Box, Piece, Shape, box_at, within
+from rlhf.checkpoints.pieces import Box, PerDim, Piece, box_at, within
 from rlhf.errors import Damaged, RunError
 
 Listing = dict[str, dict[str, int]]
@@ -41,8 +41,8 @@ class ShardFile:
 
 
 @dataclass(frozen=True)
-class Entry:
-    """A stored piece, in fp32."""
+class StoredPiece:
+    """Where a `Piece` lies in its file, in fp32."""
 
     box: Box
     start: int
@@ -60,7 +60,7 @@ def _checksums(data: memoryview, block: int) -> list[int]:
     return [zlib.crc32(data[start : start + block]) for start in range(0, len(data), block)]
 
 
-def write(url: str, shapes: dict[str, Shape], pieces: list[Piece]) -> dict[str, int]:
+def write(url: str, shapes: dict[str, PerDim], pieces: list[Piece]) -> dict[str, int]:
     """Write contiguous fp32 pieces from the host. Gives what state.json records of the file."""
     arrays = {
         f"{piece.parameter}/{piece.key}@{','.join(map(str, piece.offset))}": piece.tensor.numpy()
@@ -102,8 +102,8 @@ class Reader:
             raise Damaged(f"{self._name} has the wrong checksum")
         header = json.loads(text)
         shapes = json.loads(header.pop("__metadata__", {}).get("shapes", "{}"))
-        self.shapes: dict[str, Shape] = {name: tuple(shape) for name, shape in shapes.items()}
-        self.entries: dict[tuple[str, str], list[Entry]] = defaultdict(list)
+        self.shapes: dict[str, PerDim] = {name: tuple(shape) for name, shape in shapes.items()}
+        self.entries: dict[tuple[str, str], list[StoredPiece]] = defaultdict(list)
         """By parameter and key."""
         blocks = 0
         for name, found in header.items():
@@ -116,11 +116,11 @@ class Reader:
             shape, offset = tuple(found["shape"]), tuple(json.loads(f"[{place}]"))
             if not at:  # Format 1 holds whole tensors.
                 self.shapes[parameter], offset = shape, (0,) * len(shape)
-            entry = Entry(box_at(offset, shape), start, end - start, blocks)
+            entry = StoredPiece(box_at(offset, shape), start, end - start, blocks)
             self.entries[parameter, key].append(entry)
             blocks += -(-entry.size // _block_bytes(entry.size))
 
-    def read(self, entry: Entry, box: Box, out: Tensor) -> None:
+    def read(self, entry: StoredPiece, box: Box, out: Tensor) -> None:
         """Copy a box that lies inside the entry's to `out`."""
         shape = [len(indices) for indices in entry.box]
         strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
@@ -129,7 +129,7 @@ class Reader:
             entry, sum(i.start * s for i, s in zip(index, strides, strict=True)), strides, out
         )
 
-    def _copy(self, entry: Entry, first: int, strides: list[int], out: Tensor) -> None:
+    def _copy(self, entry: StoredPiece, first: int, strides: list[int], out: Tensor) -> None:
         """`first` and `strides` count the entry's elements."""
         count = 1 + sum((size - 1) * s for size, s in zip(out.shape, strides, strict=True))
         if 4 * count > CHUNK_BYTES:
@@ -141,7 +141,7 @@ class Reader:
             data = self._verified(entry, 4 * first, 4 * (first + count))
             out.copy_(torch.frombuffer(data, dtype=torch.float32).as_strided(out.shape, strides))
 
-    def _verified(self, entry: Entry, start: int, end: int) -> bytearray:
+    def _verified(self, entry: StoredPiece, start: int, end: int) -> bytearray:
         block = _block_bytes(entry.size)
         low, high = start // block * block, min(-(-end // block) * block, entry.size)
         data = memoryview(self._fetch(entry.start + low, entry.start + high))

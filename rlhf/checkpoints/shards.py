@@ -9,8 +9,8 @@ from dataclasses import replace
 import torch
 
 from rlhf.checkpoints import shard_files
-from rlhf.checkpoints.pieces import Box, Piece, RankState, Shape, overlap, without
-from rlhf.checkpoints.shard_files import Entry, Listing, Reader, ShardFile
+from rlhf.checkpoints.pieces import Box, PerDim, Piece, RankState, overlap, without
+from rlhf.checkpoints.shard_files import Listing, Reader, ShardFile, StoredPiece
 from rlhf.errors import InputError, RunError
 
 READERS = 8
@@ -68,7 +68,7 @@ def load(
 
 def _locate(
     files: list[ShardFile], state: RankState, place: float, frozen: tuple[str, ...]
-) -> Iterator[tuple[Reader, Entry, Box, Piece]]:
+) -> Iterator[tuple[Reader, StoredPiece, Box, Piece]]:
     """Find each part of each piece. `place`, from 0 to 1, is this rank's among the ranks.
 
     Layouts deal a model out in the order of the ranks. So the search begins with the file at the
@@ -76,7 +76,7 @@ def _locate(
     """
     order = sorted(range(len(files)), key=lambda i: abs((i + 0.5) / len(files) - place))
     readers: Iterator[Reader] = (Reader(files[i]) for i in order)
-    shapes: dict[str, Shape] = {}
+    shapes: dict[str, PerDim] = {}
     if files[0].header_crc32 is None:  # A file of format 1 knows only its own parameters.
         readers = iter(opened := list(readers))
         shapes = {name: shape for reader in opened for name, shape in reader.shapes.items()}

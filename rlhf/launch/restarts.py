@@ -28,7 +28,7 @@ class Restarts:
         return lost or error
 
     def spend(self, error: RunError, action: str, tell: Callable[[str], None]) -> None:
-        """Say what is done about `error`, or raise it."""
+        """Use up one restart on `error`, and tell the `action`; or raise it, if none can help."""
         if not error.recoverable or self._used >= self._limit:
             raise error
         self._used += 1

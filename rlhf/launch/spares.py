@@ -21,7 +21,7 @@ class Replacer:
     """The reward model's Ray actors."""
 
     def __call__(self, deaths: list[WorkerError]) -> None:
-        """With no replica left, or a trainer gone too, it raises: the run must be planned anew."""
+        """Is `Pool`'s `replace`. With no replica left, or a trainer gone too, it raises."""
         context, replicas = self.context, self.replicas
         nodes, dead = context.reservation.nodes, [death.info for death in deaths]
         trainers = {nodes[b].id for own in context.plan.layout.trainers.values() for b in own}

@@ -44,6 +44,7 @@ def for_evaluation(context: Context) -> Pool:
 
 
 def for_training(context: Context, saved_step: int) -> Components:
+    """Start every role, and wire up the driver. `saved_step` is the one resumed from, or 0."""
     config, task, plan, reporter = context.config, context.task, context.plan, context.reporter
     progress = Progress(context.stop.raise_if_received)
     cluster = _cluster(context, progress.stop_if_asked)
@@ -110,7 +111,7 @@ def _create_rollout(
 def _load(
     context: Context, residency: Residency, replicas: WorkerGroup[Replica], progress: Progress
 ) -> tuple[Learner, list[Any]]:
-    """Roles that fit together load at once. Otherwise the engines load, and sleep, first."""
+    """Load the models: at once if they fit, or else the engines first, which then sleep."""
     plan, roles = context.plan, context.plan.layout.trainers
     actor = residency.add_trainer("actor", Actor)
     critic = residency.add_trainer("critic", Critic) if "critic" in roles else None
@@ -151,6 +152,7 @@ def _load(
 
 
 def _start(group: WorkerGroup[Worker], cuda: bool) -> list[Call[Coordinates]]:
+    """Have a role's ranks form their process group, and build their back end."""
     (address,) = group.wait([group.on(group.members[0], Worker.listen)])
     started = group.call_now(Worker.start, address)
     if len(group) > 1 and cuda:  # Collectives on shared GPUs take turns.

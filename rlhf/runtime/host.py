@@ -30,6 +30,7 @@ class WorkerInfo:
     role: str
     rank: int
     size: int
+    """Its role's ranks, or replicas."""
     node: str
     """The node's address."""
     node_id: str

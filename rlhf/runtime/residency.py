@@ -17,7 +17,7 @@ RELEASE_S = 60
 
 
 class Swappable(Protocol):
-    """A trainer rank, which makes room for a sleeping engine to wake."""
+    """A trainer rank (`Worker`), which makes room for a sleeping engine to wake."""
 
     def offload(self, keep_weights: bool) -> None: ...
 
@@ -25,7 +25,7 @@ class Swappable(Protocol):
 
 
 class Sleeper(Protocol):
-    """A replica, which makes room for the trainers."""
+    """A replica (`SyncedReplica`) or its engine, which makes room for the trainers."""
 
     async def sleep(self) -> None:
         """Free weights and KV cache. The weights are lost."""

@@ -29,7 +29,7 @@ class Sender:
     _relays: Relays | None = None
 
     def tensors(self) -> dict[str, TensorSpec]:
-        """What the source's files hold of the model."""
+        """What the source's files hold of the model. `Actor` gets it from its back end."""
         raise NotImplementedError
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:

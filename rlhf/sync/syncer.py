@@ -45,6 +45,7 @@ class Syncer:
             replicas.wait(replicas.call_now(SyncedReplica.compare_with_disk))
 
     def sync(self) -> None:
+        """Give every replica the actor's present weights. `Pool.sync` calls this."""
         with self._residency.syncing(self._counts.version):
             self._transfer()
 
@@ -65,6 +66,7 @@ class Syncer:
             self._links.cut()
 
     def _transfer(self) -> None:
+        """One call to each rank of both ends. One that gives a string has lost its link."""
         actor, replicas, counts, first = self._actor, self._replicas, self._counts, self._next_stamp
         self._next_stamp += len(self._links.buckets)
         updates = counts.updates["actor"]
