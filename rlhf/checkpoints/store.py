@@ -43,9 +43,10 @@ def _read_state(folder: str) -> dict[str, Any]:
         version = state["format"]
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise Damaged(f"its {STATE} cannot be read: {error}") from error
-    if version not in range(1, FORMAT + 1):
+    crc, known = state.pop("crc32", None), range(1, FORMAT + 1)
+    if version not in known and all(crc != _crc(state | {"format": n}) for n in known):
         raise InputError(f"{folder} has format {version}, and this rlhf reads {FORMAT}: upgrade it")
-    if state.pop("crc32", None) != _crc(state):
+    if crc != _crc(state):
         raise Damaged(f"its {STATE} has changed")
     return state
 

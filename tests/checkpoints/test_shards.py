@@ -80,6 +80,20 @@ def test_a_flipped_bit_anywhere_in_a_file_is_found(tmp_path):
         store.read(str(path.parent))
 
 
+def test_a_damaged_format_number_is_told_from_a_later_format(tmp_path):
+    folder, said = store.Store(str(tmp_path)), []
+    for step in (1, 2):
+        folder.begin(step)
+        folder.publish(step, {"step": step, "files": {}}, keep=2)
+    state = tmp_path / "step-2/state.json"
+    state.write_text(state.read_text().replace('"format": 2', '"format": 6'))
+    assert folder.newest(said.append).state["step"] == 1
+    assert "state.json has changed" in said[0]
+    folder.publish(2, {"format": 6, "step": 2, "files": {}}, keep=2)
+    with pytest.raises(InputError, match="upgrade it"):
+        folder.newest(said.append)
+
+
 def test_a_file_of_another_step_is_found(tmp_path):
     ours, theirs = (tmp_path / name for name in "ab")
     for folder in (ours, theirs):
