@@ -46,8 +46,8 @@ def _faults(config: Config, role: str, shape: Shape) -> Iterator[str]:
     if even % actor.tensor_parallel:
         yield (
             f"actor.tensor_parallel={actor.tensor_parallel} must divide the {role}'s "
-            f"{shape.kv_heads} key-value heads, its vocabulary and its feed-forward size. "
-            f"These do: {_divisors(even)}"
+            f"{shape.kv_heads} key-value heads, its vocabulary of {shape.vocabulary} and its "
+            f"feed-forward size of {shape.dense_size}. These do: {_divisors(even)}"
         )
     if shape.heads % (actor.tensor_parallel * actor.sequence_parallel):
         yield (
@@ -59,11 +59,12 @@ def _faults(config: Config, role: str, shape: Shape) -> Iterator[str]:
             f"actor.pipeline_parallel x actor.virtual_stages gives more stages than the {role}'s "
             f"{shape.layers} layers"
         )
-    count = shape.experts.count if shape.experts else 1
-    if count % actor.expert_parallel and (shape.experts or role == "actor"):
+    if actor.expert_parallel > 1 and role == "actor" and not shape.experts:
+        yield "actor.expert_parallel needs a model with experts, and the actor has none. Unset it"
+    if shape.experts and shape.experts.count % actor.expert_parallel:
         yield (
             f"actor.expert_parallel={actor.expert_parallel} must divide the {role}'s "
-            f"{count * bool(shape.experts)} experts. These do: {_divisors(count)}"
+            f"{shape.experts.count} experts. These do: {_divisors(shape.experts.count)}"
         )
 
 
@@ -76,12 +77,11 @@ def check_ranks(config: Config, layout: Layout) -> None:
     for role in (role for role in TRAINERS if role in layout.trainers):
         nodes = [layout.nodes[bundle].address for bundle in layout.trainers[role]]
         if len(nodes) % fewest_ranks(actor):
+            keys = (f"{kind}_parallel" for kind in ("tensor", "sequence", "pipeline", "expert"))
+            asked = [f"actor.{key}={vars(actor)[key]}" for key in keys if vars(actor)[key] > 1]
             raise InputError(
-                f"The {role}'s {len(nodes)} ranks must be a multiple of {fewest_ranks(actor)}: "
-                f"actor.pipeline_parallel={actor.pipeline_parallel} stages, whose ranks "
-                f"actor.expert_parallel={actor.expert_parallel} divides, and so does "
-                f"actor.tensor_parallel={size} x actor.sequence_parallel={actor.sequence_parallel}"
-                ". Change one of these, or actor.ranks"
+                f"With {' '.join(asked)}, the {role}'s ranks must be a multiple of "
+                f"{fewest_ranks(actor)}, and it has {len(nodes)}. Change that, or actor.ranks"
             )
         for node, own in itertools.groupby(nodes):
             if (count := len(list(own))) % size:

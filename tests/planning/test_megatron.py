@@ -59,11 +59,11 @@ def test_a_layout_that_does_not_fit_gets_one_that_does(shape):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ("actor.tensor_parallel=8", r"4 key-value heads.*\[1, 2, 4\]"),
+        ("actor.tensor_parallel=8", r"4 key-value heads.* of 151936.*\[1, 2, 4\]"),
         ("actor.sequence_parallel=32", "64 attention heads"),
         ("actor.expert_parallel=48", "128 experts"),
         ("actor.virtual_stages=16", "94 layers"),
-        ("actor.ranks=64", "64 ranks must be a multiple of 96"),
+        ("actor.ranks=64", "=4 actor.pipeline_parallel=6 .* multiple of 96, and it has 64"),
         ("actor.pipeline_parallel=1 actor.virtual_stages=2", "set actor.pipeline_parallel too"),
         ("actor.backend=fsdp", "actor.tensor_parallel needs actor.backend=megatron"),
         ("actor.zero_stage=3", "needs actor.backend=deepspeed"),
@@ -79,7 +79,7 @@ def test_what_cannot_work_is_named(shape, overrides, message):
 
 
 def test_a_dense_model_has_no_experts_to_divide(shape):
-    with pytest.raises(InputError, match="0 experts"):
+    with pytest.raises(InputError, match="the actor has none"):
         plan(replace(shape, experts=None))
 
 
