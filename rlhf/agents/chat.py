@@ -37,8 +37,10 @@ class Chat:
         self._specials = sorted((t.content for t in added.values() if t.special), key=len)[::-1]
         self._special = re.compile("|".join(map(re.escape, self._specials)) or "(?!)")
         self._stops = [added[token].content for token in stop_tokens if token in added]
-        source = str(renderer.template or self.tokenizer.chat_template)
-        known = [opening for opening in formats.REASONING if opening in source]
+        source = renderer.template or self.tokenizer.chat_template
+        self._unlisted: Any = [] if isinstance(source, dict) and "tool_use" in source else None
+        """As `tools`, this lists none but selects a model's separate template for them."""
+        known = [opening for opening in formats.REASONING if opening in str(source)]
         self._reasons, self._opening = bool(known), (known or ["<think>"])[0]
         self._shows_calls, self._needs_parts = True, renderer.needs_parts
         self.no_tools = self._choose_format()
@@ -53,7 +55,9 @@ class Chat:
         """A new context, up to where the model replies."""
         return self._encode(self._text(self._hide(messages), tools))
 
-    def bridge(self, reply: Message, last_token: int, messages: Messages) -> list[int]:
+    def bridge(
+        self, reply: Message, last_token: int, messages: Messages, tools: Any = None
+    ) -> list[int]:
         """The tokens between one reply and the next: the end of its turn, and `messages`.
 
         They are cut from a short conversation in which a mark stands for the reply, so that
@@ -66,7 +70,8 @@ class Chat:
         ]
         stand_in = {"content": "", "tool_calls": calls} if calls else {"content": _MARK}
         before: Messages = [{"role": "user", "content": "?"}, {"role": "assistant", **stand_in}]
-        _, found, text = self._text(before + self._hide(messages)).rpartition(_MARK)
+        whole = self._text(before + self._hide(messages), self._unlisted if tools else None)
+        _, found, text = whole.rpartition(_MARK)
         if calls:  # The rest of the call is the model's too, up to the token that stops it.
             start = self._first_stop(text)
             found, text = "" if start is None else found, text[start:]
@@ -79,14 +84,14 @@ class Chat:
         ending = ids[: 2 if last_token in self._stop_tokens else 1]  # Cohere's has two tokens.
         return ids[ending.index(last_token) + 1 :] if last_token in ending else ids
 
-    def answer(self, reply: Message, last_token: int, answers: Messages) -> list[int]:
+    def answer(self, reply: Message, last_token: int, answers: Messages, tools: Any) -> list[int]:
         """The `bridge` to an observation, or to a result for each call, even a malformed one."""
         if answers[0]["role"] == "tool":
             unread = [{"type": "function", "function": {"name": answers[0]["name"]}}]
             reply = with_ids({"tool_calls": unread} | reply, 0)
             pairs = zip(reply["tool_calls"], answers, strict=True)
             answers = [answer | {"tool_call_id": call["id"]} for call, answer in pairs]
-        return self.bridge(reply, last_token, answers)
+        return self.bridge(reply, last_token, answers, tools)
 
     def shows(self, bridge: list[int], messages: Messages) -> bool:
         """Templates may move a late system message to the top, or rewrite an assistant's."""
@@ -129,9 +134,10 @@ class Chat:
         self._formats = formats.UNTAUGHT
         remedy = "Set data.chat_template to one that has tools, or use rollout.environment"
         try:
-            prompt, whole = self._text(asked), self._text([*asked, reply, _PROBE_RESULT])
+            prompt = self._text(asked, self._unlisted)
+            whole = self._text([*asked, reply, _PROBE_RESULT], self._unlisted)
             self._shows_calls = _MARK in whole
-            if _ASKED not in self.tokenizer.decode(self.bridge(reply, -1, [_PROBE_RESULT])):
+            if _ASKED not in self.tokenizer.decode(self.bridge(reply, -1, [_PROBE_RESULT], True)):
                 return f"the chat template does not show tool messages. {remedy}"
         except InputError as error:
             cause = error.__cause__ or "no stop token follows the call"
@@ -158,7 +164,7 @@ class Chat:
         return min((text.index(stop) for stop in self._stops if stop in text), default=None)
 
     def _text(self, messages: Messages, tools: Any = None) -> str:
-        options = self._options | ({"tools": tools} if tools else {})
+        options = self._options | ({} if tools is None else {"tools": tools})
         shown = messages if self._shows_calls else list(map(_calls_as_text, messages))
         shown = images.with_parts(shown, False) if self._needs_parts else shown
         try:

@@ -93,7 +93,7 @@ class Session:
         if turn:
             said[: len(turn.said)] = turn.said  # Or each turn would hold a copy of all before it.
             kept = turn.context.ids[: turn.length]
-            bridge = self._chat.bridge(messages[-len(new) - 1], kept[-1], new)
+            bridge = self._chat.bridge(messages[-len(new) - 1], kept[-1], new, tools)
         if turn and self._chat.shows(bridge, new):
             if turn.length == len(turn.context.ids):
                 transcript.observe(context := turn.context, bridge)

@@ -212,7 +212,8 @@ class Player:
                 return
             for answer in answers:
                 transcript.note(answer)
-            transcript.observe(context, self.chat.answer(message, reply.ids[-1], answers))
+            bridge = self.chat.answer(message, reply.ids[-1], answers, self.schemas)
+            transcript.observe(context, bridge)
 
     async def _tool(self, transcript: Transcript, number: int, call: dict[str, Any]) -> Message:
         """A call that fails or times out is an answer too: the model reads the error."""

@@ -14,6 +14,8 @@ Tool = Callable[..., Any]
 
 def load(specs: list[str]) -> dict[str, Tool]:
     functions = [load_function(spec, "rollout.tools") for spec in specs]
+    if not all(hasattr(function, "__name__") for function in functions):
+        raise InputError(f"rollout.tools={specs}: each must be a function. Wrap an object in one")
     named = {function.__name__: function for function in functions}
     if len(named) < len(functions):
         raise InputError(f"rollout.tools={specs}: two have the same name. Rename one")
@@ -21,7 +23,9 @@ def load(specs: list[str]) -> dict[str, Tool]:
 
 
 def bound(tool: Tool, args: dict[str, Any]) -> Tool:
-    return tool if _describes_args(tool) else with_args(tool, args)
+    """The run's `args` are given beside the model's arguments, which cannot replace them."""
+    own = {} if _describes_args(tool) else getattr(with_args(tool, args), "keywords", {})
+    return lambda **arguments: tool(**arguments, **own)
 
 
 def schema(tool: Tool) -> dict[str, Any]:

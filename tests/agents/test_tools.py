@@ -124,6 +124,7 @@ def test_the_model_reads_what_went_wrong():
         "<tool_call>[]</tool_call>": "Error: TypeError",
         call("nope"): "Error: the tools are echo, misbehave, scale, calculate",
         call("echo", wrong=1): "Error: TypeError",
+        call("scale", number=1, args={"factor": 9}): "Error: TypeError",
         call("calculate", expression="1 / 0"): "Error: ZeroDivisionError",
         call("calculate", expression="__import__('os')"): "Error: ValueError: use only numbers",
         call("echo", text="late", seconds=600): "Error: no result within 3 seconds",
@@ -153,6 +154,14 @@ def test_a_call_runs_in_the_form_that_the_template_teaches_and_in_no_other(writt
     own, *others = play_all(scripts, tiny.tokenizer(template(written)), tools=TOOLS)
     assert results(own) == ["900"] and not any(map(results, others))
     assert text(own.contexts[0], False) == "\n<|start|>tool\n900<|end|>\n<|start|>assistant\n"
+
+
+@pytest.mark.parametrize("keys", [{"tools": TOOLS}, {"agent": f"{PLUGINS}/clients.py:streaming"}])
+def test_a_models_separate_template_for_tools_shapes_every_turn(keys):
+    own = "{% for tool in tools %}{% endfor %}" + template(XML).replace("m.role", "m.role | upper")
+    tokenizer = tiny.tokenizer({"default": tiny.CHAT_TEMPLATE, "tool_use": own})
+    context = play(XML_CALL, "ok", "ok", tokenizer=tokenizer, **keys).contexts[0]
+    assert text(context, False).startswith("\n<|start|>TOOL\n")
 
 
 def test_reasoning_is_never_a_call_and_one_template_shapes_every_turn():
@@ -190,9 +199,12 @@ def test_a_template_that_cannot_serve_is_refused(source, message):
         play(tokenizer=tiny.tokenizer(source), tools=TOOLS)
 
 
-def test_a_tool_without_a_schema_is_refused():
-    with pytest.raises(InputError, match="type hints and a docstring"):
-        play(tools=[f"{PLUGINS}/tools.py:undocumented"])
+@pytest.mark.parametrize(
+    ("name", "message"), [("undocumented", "type hints and a docstring"), ("slow_echo", "Wrap")]
+)
+def test_a_tool_without_a_schema_is_refused(name, message):
+    with pytest.raises(InputError, match=message):
+        play(tools=[f"{PLUGINS}/tools.py:{name}"])
 
 
 @given(st.dictionaries(st.from_regex(r"\A[a-z]+\Z"), st.text()), st.text("ab {}\n"))

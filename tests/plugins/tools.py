@@ -1,3 +1,4 @@
+import functools
 import os
 import random
 import re
@@ -13,6 +14,9 @@ def echo(text: str, seconds: float = 0) -> str:
     """
     time.sleep(seconds)
     return text
+
+
+slow_echo = functools.partial(echo, seconds=1)
 
 
 def misbehave(how: str) -> str:
