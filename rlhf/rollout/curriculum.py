@@ -1,7 +1,10 @@
 """Decides from past rewards which of the drawn prompts are played."""
 
+import contextlib
 import inspect
 import itertools
+import random
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -27,7 +30,7 @@ class Curriculum:
             str(config.data.curriculum), "data.curriculum", {"rest_solved": rest_solved}
         )
         self.hook = with_args(hook, config.args)
-        self._key = f"data.curriculum={config.data.curriculum}"
+        self._key, self._seed = f"data.curriculum={config.data.curriculum}", config.run.seed
         try:
             inspect.signature(self.hook).bind("prompt", "rewards", "rested")
         except TypeError as error:
@@ -38,7 +41,8 @@ class Curriculum:
     def accepts(self, prompt: Prompt, epoch: int, row: int) -> bool:
         last, rewards = self.history.get(str(row), (-1, []))
         try:
-            verdict = self.hook(prompt, list(rewards), max(epoch - last - 1, 0))
+            with _seeded(f"{self._seed} {epoch} {row}"):
+                verdict = self.hook(prompt, list(rewards), max(epoch - last - 1, 0))
         except Exception as error:
             raise RunError(f"{self._key} on {prompt.origin}: {describe(error)}") from error
         if not isinstance(verdict, bool | np.bool_):  # A chance or a coroutine would count as yes.
@@ -53,3 +57,16 @@ class Curriculum:
         for epoch, row, mean in sorted(played):
             _, rewards = self.history.get(str(row), (-1, []))
             self.history[str(row)] = epoch, [*rewards, mean][-REMEMBERED:]
+
+
+@contextlib.contextmanager
+def _seeded(seed: str) -> Iterator[None]:
+    """A hook that decides by chance does the same on a resume, and moves no one else's draws."""
+    states = random.getstate(), np.random.get_state()
+    random.seed(seed)
+    np.random.seed(random.getrandbits(32))
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])

@@ -1,6 +1,7 @@
 """Mixtures of sources, rows from functions and from reasoning-gym, and curricula."""
 
 import json
+import random
 import shutil
 from collections import Counter
 
@@ -53,6 +54,15 @@ def test_a_curriculum_that_gives_no_verdict_is_named_with_its_row(answer, messag
     curriculum = Curriculum(Config(data=DataConfig(curriculum=f"{FILE}:chance")))
     with pytest.raises(RunError, match=f"d.jsonl line 1: .*{message}"):
         curriculum.accepts(Prompt("d.jsonl line 1", "Hi", answer), 0, 0)
+
+
+def test_a_curriculum_that_tosses_coins_gives_the_same_verdicts_again():
+    curriculum, state = (
+        Curriculum(Config(data=DataConfig(curriculum=f"{FILE}:by_coins"))),
+        random.getstate(),
+    )
+    first, again = ([curriculum.accepts(None, *divmod(n, 8)) for n in range(64)] for _ in "ab")
+    assert first == again and first[:8] != first[8:16] and random.getstate() == state
 
 
 def test_a_function_may_yield_one_dict_again_and_again():

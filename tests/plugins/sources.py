@@ -1,5 +1,9 @@
 """Rows, a reward and a curriculum for mixtures."""
 
+import random
+
+import numpy as np
+
 
 def rows(args):
     for number in range(args.rows):
@@ -18,6 +22,10 @@ def refilled():
 
 def chance(prompt, rewards, rested):
     return 1 / prompt.answer
+
+
+def by_coins(prompt, rewards, rested):
+    return random.random() < np.random.random()
 
 
 def broken():
