@@ -2,7 +2,12 @@
 
 import functools
 import inspect
+import os
+import pickle
+import random
 import re
+import subprocess
+import sys
 from typing import Any
 from urllib.parse import parse_qsl
 
@@ -18,10 +23,16 @@ _VAL_SEED = 10**9
 
 
 def rows(spec: str, held_out: bool) -> list[dict[str, Any]]:
-    dataset = _dataset(spec, _VAL_SEED * held_out)
+    """Made in a process of their own: some tasks depend on the order of sets, or on `random`."""
+    command = [sys.executable, "-P", "-m", __name__, spec, str(_VAL_SEED * held_out)]
+    fixed = {"PYTHONHASHSEED": "0", "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    made = subprocess.run(command, env=os.environ | fixed, capture_output=True, check=False)
+    if made.returncode:
+        cause = made.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise InputError(cause if cause.startswith(spec) else f"{spec}: {cause}")
     return [
         {"prompt": entry["question"], "answer": entry["answer"], NAME: {"spec": spec, **entry}}
-        for entry in dataset
+        for entry in pickle.loads(made.stdout)
     ]
 
 
@@ -30,7 +41,12 @@ def score(reply: str, row: Any) -> float:
     if not row:
         raise InputError(f"its rows must come from data.train={NAME}:TASK")
     tagged = re.findall(r"(?s)<answer>(.*?)</answer>", reply)
-    return _dataset(row["spec"], 0).score_answer((tagged or [reply])[-1].strip(), row)
+    scorer = _dataset(row["spec"], 0).score_answer
+    try:
+        return scorer((tagged or [reply])[-1].strip(), row)
+    except Exception:  # Some raise at a reply that they cannot read.
+        scorer(row["answer"], row)  # One that cannot read the right answer either is broken.
+        return 0.0
 
 
 @functools.cache
@@ -54,3 +70,14 @@ def _dataset(spec: str, seed: int) -> Any:
             "run any code with your rights. Inside a sandbox, add the option run_replies=true"
         )
     return dataset
+
+
+if __name__ == "__main__":
+    with os.fdopen(os.dup(1), "wb") as output:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Some tasks print.
+        try:
+            entries = _dataset(sys.argv[1], int(sys.argv[2]))
+        except InputError as refusal:
+            sys.exit(" ".join(str(refusal).split()))
+        random.seed(entries.seed)
+        pickle.dump(list(entries), output)

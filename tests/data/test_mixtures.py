@@ -1,8 +1,11 @@
 """Mixtures of sources, rows from functions and from reasoning-gym, and curricula."""
 
 import json
+import os
 import random
 import shutil
+import subprocess
+import sys
 from collections import Counter
 
 import harness
@@ -171,3 +174,22 @@ def test_reasoning_gym_scores_its_own_rows_and_runs_no_reply_unasked():
     for wrong, message in ("sums", "the tasks are"), ("chain_sum?colour=1", "colour"):
         with pytest.raises(InputError, match=message):
             gym.rows(f"reasoning-gym:{wrong}", False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["ransom_note", "list_functions"])
+def test_a_tasks_rows_are_the_same_in_every_process(task):
+    script = f"from rlhf import gym; print(gym.rows('reasoning-gym:{task}?size=9', False))"
+    environments = (os.environ | {"PYTHONHASHSEED": seed} for seed in "12")
+    one, other = (
+        subprocess.check_output([sys.executable, "-c", script], env=e) for e in environments
+    )
+    assert one == other
+
+
+@pytest.mark.slow
+def test_a_reply_that_a_tasks_scorer_cannot_read_is_wrong():
+    row = gym.rows("reasoning-gym:prime_factorization?size=1", False)[0][gym.NAME]
+    assert [gym.score(reply, row) for reply in ("No idea", row["answer"])] == [0, 1]
+    with pytest.raises(ValueError, match="invalid literal"):
+        gym.score("2", row | {"answer": "broken"})
