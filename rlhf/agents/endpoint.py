@@ -108,7 +108,7 @@ class Session:
                 raise InputError(
                     "the messages leave no room to reply. Raise data.max_prompt_tokens"
                 )
-        for message in new if self._turns else ():
+        for message in new if self._turns and transcript.room(context) else ():
             transcript.note(message)
         return context
 

@@ -40,6 +40,11 @@ def test_a_retry_reads_the_sampled_tokens_and_trains_on_them_once():
     assert retry.reward == {"score": 1, "length": 1}
 
 
+def test_messages_that_the_model_has_no_room_for_are_no_turns():
+    transcript = play("abc", agent=f"{FILE}:endless", max_new_tokens=12)
+    assert transcript.turns == [{"role": "assistant", "content": "abc"}]
+
+
 @pytest.mark.parametrize("limit", [{"max_turns": 2}, {"max_new_tokens": 40}])
 def test_past_a_limit_an_agent_gets_empty_replies_and_then_errors(limit):
     ends, never = play_all([["abc"] * 9] * 2, agent=f"{FILE}:endless", **limit)
