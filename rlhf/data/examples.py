@@ -97,7 +97,8 @@ class ExampleRows(Rows):
         replies = " and ".join(map(".".join, self.builder.fields)) or "its assistant turns"
         read = f"{self.describe().partition(', answers')[0]}, replies from {replies}"
         if self.plain:
-            read = "running text, to which no chat template is applied"
+            columns = " and ".join(map(".".join, self.builder.fields or [self.layout.prompt]))
+            read = f"running text from {columns}, with no prompt's column and no chat template"
             read += ". For a reward.model that reads such text, set data.raw=true" * self._scores
         left_out = [
             f"{self.table.origin(index)}: the chat template leaves out the {role} message"
@@ -157,8 +158,8 @@ class ExampleRows(Rows):
                 "one assistant turn each. Cut them, or set data.chat_template"
             )
         start = min(own.prompt_length for (own,) in found)
-        for (own,) in found:  # A token may span the seam in only one of them.
-            own.mask[start : own.prompt_length] = not self._scores
+        for (own,), turns in zip(found, replies.turns, strict=True):  # A token may span one's seam.
+            own.mask[start : own.prompt_length] = is_reply(turns[0]) and not self._scores
         return [[own._replace(prompt_length=start)] for (own,) in found]
 
 

@@ -34,8 +34,9 @@ class ReplyBuilder(Builder):
     """Builds prompts as for RL. What it gives as the answer is the row's `Replies`."""
 
     def __init__(self, table: Table, renderer: Renderer, paired: bool) -> None:
-        config, names = renderer.config, set(map(fold, table.columns))
-        find = functools.partial(choose, table)
+        config, find = renderer.config, functools.partial(choose, table)
+        names = set(map(fold, table.columns)) - set(map(fold, config.hidden_columns))
+        tiers = tuple(tuple(name for name in tier if name in names) for tier in _REPLY_TIERS)
         prompt = config.prompt_key
         if paired:
             found = [
@@ -43,11 +44,11 @@ class ReplyBuilder(Builder):
                 find("rejected", config.rejected_key, ()),
             ]
         else:
-            found = [find("answer", config.answer_key, _REPLY_TIERS[:1])]
+            found = [find("answer", config.answer_key, tiers[:1])]
             if not found[0] and not prompt:  # A `prompt` beside them repeats their first message.
                 prompt = next((name for name in _CONVERSATIONS if name in names), None)
             if not found[0] and not (prompt and _ends_in_reply(table, prompt)):
-                found = [find("answer", None, _REPLY_TIERS)]
+                found = [find("answer", None, tiers)]
         self.fields: list[Field] = [field for field in found if field]
         """The columns of the replies. None if the prompt's column has them."""
         reply = ".".join(self.fields[0]) if self.fields else None
@@ -56,6 +57,7 @@ class ReplyBuilder(Builder):
         )
         if self._alone:
             prompt = reply or ("text" if "text" in names else None)
+        self._beside_text = "text" in names and fold(prompt or "") != "text"
         self.layout = find_layout(
             table, replace(config, prompt_key=prompt, answer_key=reply or prompt), renderer.sees
         )
@@ -97,6 +99,10 @@ class ReplyBuilder(Builder):
     def _from_running_text(self, texts: list[Any]) -> tuple[str, Replies]:
         if not self._bare:
             raise InputError("running text has no place for a system prompt or a prompt template")
+        if self._beside_text:
+            raise InputError(
+                "found no prompt. Set data.prompt_key=text, or data.hidden_columns=[text]"
+            )
         starts = [text.rstrip()[:-1] for text in texts] if len(texts) > 1 else []
         shared = os.path.commonprefix(starts).rstrip()  # noqa: RUF071
         if self.fields and not shared and not self._config.raw:

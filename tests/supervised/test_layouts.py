@@ -116,6 +116,11 @@ def test_all_assistant_turns_and_only_they_are_live(tmp_path_factory, turns):
         ),
         ({"prompt": ASKED, "completion": "A<|end|>\n"}, {"raw": True}, f"{ASKED}[[A<|end|>]]"),
         ({"messages": [Q, A], "label": 0}, {"hidden_columns": ["label"]}, f"{ASKED}[[A<|end|>]]"),
+        (
+            {"prompt": "Q", "messages": [Q, B], "completion": "B", "response": "A"},
+            {"hidden_columns": ["messages", "completion"]},
+            f"{ASKED}[[A<|end|>]]",
+        ),
         ({"prompt": "Q", "completion": 42}, {"raw": True}, "Q[[42<|end|>]]"),
         ({"prompt": "Q", "completion": "A<|end|>"}, {"raw": True}, "Q[[A<|end|>]]"),
         (
@@ -155,6 +160,25 @@ def test_what_is_trained_on(tmp_path, row, keys, expected):
 def test_running_text_shares_its_start(tmp_path):
     row = {"chosen": "Sky: blue", "rejected": "Sky: red"}
     assert shown(tmp_path, "dpo", [row]) == "Sky:[[ blue<|end|>]]\n\nSky:[[ red<|end|>]]"
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "replies"), [("sft", {"target": "A"}), ("dpo", {"chosen": "A", "rejected": "B"})]
+)
+def test_replies_are_not_learnt_without_the_text_beside_them(tmp_path, algorithm, replies):
+    rows = [{"text": "Q"} | replies]
+    with pytest.raises(InputError, match=r"data\.prompt_key=text"):
+        load(tmp_path, algorithm, rows, raw=True)
+    assert shown(tmp_path, algorithm, rows, raw=True, prompt_key="text").startswith("Q[[A")
+    notes = load(tmp_path, algorithm, rows, raw=True, hidden_columns=["text"]).notes
+    assert f"running text from {' and '.join(replies)}" in notes[0]
+
+
+@pytest.mark.parametrize("skipped", [A | {"weight": 0}, A | {"content": ""}])
+def test_a_pair_learns_nothing_before_its_first_live_turn(tmp_path, skipped):
+    row = {"prompt": "Q", "chosen": [skipped, Q, A], "rejected": [B]}
+    chosen = f"{ASKED}{skipped['content']}<|end|>\n{ASKED}[[A<|end|>]]"
+    assert shown(tmp_path, "dpo", [row]) == f"{chosen}\n\n{ASKED}[[B<|end|>]]"
 
 
 @pytest.mark.parametrize("algorithm", ["dpo", "reward_model"])
