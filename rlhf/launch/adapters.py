@@ -76,12 +76,14 @@ class Adapter:
         model = self._on(self._whole_base().load("fp32"))
         first, later = model.peft_config["default"], json.loads((folder / CONFIG).read_bytes())
         beside = "use_dora", "modules_to_save", "trainable_token_indices", "layer_replication"
-        more = [key for key in beside if vars(first).get(key) or later.get(key)]
+        more = [key for key in (*beside, "lora_bias") if vars(first).get(key) or later.get(key)]
         more += ["bias"] * (first.bias != "none")
         more += ["init_lora_weights"] * (first.init_lora_weights not in KEEP_THE_BASE)
         # The sum inherits these settings, and must reach the later one's layers too.
         first.layers_to_transform = first.layers_pattern = first.exclude_modules = None
         first.init_lora_weights = True
+        if isinstance(first.target_modules, str):  # peft joins no pattern with a list.
+            first.target_modules = set(model.base_model.targeted_module_names)
         try:
             if more:
                 raise ValueError(

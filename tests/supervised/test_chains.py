@@ -75,7 +75,12 @@ def test_a_run_starts_from_an_adapter_and_exports_one(
 
 
 @pytest.mark.parametrize(
-    "options", [{"layers_to_transform": [0], "use_rslora": True}, {"exclude_modules": ["v_proj"]}]
+    "options",
+    [
+        {"layers_to_transform": [0], "use_rslora": True},
+        {"exclude_modules": ["v_proj"]},
+        {"target_modules": ".*0.*q_proj"},
+    ],
 )
 def test_adapters_add_up_in_every_layer(tiny_model, tmp_path, options):
     first = adapter_of(tiny_model, tmp_path / "first", **options)
@@ -86,10 +91,11 @@ def test_adapters_add_up_in_every_layer(tiny_model, tmp_path, options):
     same_logits(peft.PeftModel.from_pretrained(plain.load(tiny_model), later), merged)
 
 
-def test_an_adapter_that_holds_whole_modules_is_not_added_to(tiny_model, tmp_path):
-    first = adapter_of(tiny_model, tmp_path / "first", modules_to_save=["norm"])
+@pytest.mark.parametrize(("key", "value"), [("modules_to_save", ["norm"]), ("lora_bias", True)])
+def test_an_adapter_with_more_than_two_matrices_is_not_added_to(tiny_model, tmp_path, key, value):
+    first = adapter_of(tiny_model, tmp_path / "first", **{key: value})
     later = adapter_of(tiny_model, tmp_path / "later")
-    with pytest.raises(InputError, match="with modules_to_save"):
+    with pytest.raises(InputError, match=f"with {key}"):
         Adapter.at(Source("model.path", str(first)), {}).stack_under(later)
 
 
