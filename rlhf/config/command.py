@@ -38,6 +38,8 @@ def parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
 def expand(overrides: list[str]) -> dict[str, list[str]]:
     """The overrides of each run of a sweep, by what sets it apart from the others."""
     axes = [_choices(override) for override in overrides]
+    if [] in axes:
+        raise InputError(f"{overrides[axes.index([])]} has no values, so the sweep has no runs")
     return {
         ",".join(o for o, axis in zip(run, axes, strict=True) if len(axis) > 1) or "0": list(run)
         for run in itertools.product(*axes)

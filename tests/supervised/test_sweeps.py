@@ -93,6 +93,7 @@ def test_quoted_values_arrive_as_typed(texts):
         ("-m actor.lr=1e-6,fast", "actor.lr=fast"),
         ("-m data.system_prompt=oui,déjà", "in quotes"),
         ("-m actor.lr=interval(0,1)", "cannot sweep"),
+        ("-m run.seed=range(0)", "has no values"),
         ("-cd conf actor=huge", "large small"),
         ("-cd absent", "no such folder"),
         ("-cd conf -cn absent", "recipe=absent"),
