@@ -76,9 +76,10 @@ def test_resumes_in_other_layouts_end_like_an_unbroken_run(train, expert_model, 
         ("reward_model", "actor.tensor_parallel=2"),
         pytest.param("reward_model", "actor.pipeline_parallel=2", marks=pytest.mark.long),
         pytest.param("dpo", "actor.pipeline_parallel=2", marks=pytest.mark.long),
+        pytest.param("sft", "actor.tensor_parallel=2", marks=pytest.mark.long),
     ],
 )
-def test_learning_from_pairs(cluster, tiny_model, other_model, tmp_path, algorithm, layout):
+def test_learning_from_rows(cluster, tiny_model, other_model, tmp_path, algorithm, layout):
     rows = plain_supervised.write_rows(tmp_path, algorithm)
     settings = f"""algorithm={algorithm} model.path={tiny_model} data.train={rows} data.val={rows}
     data.prompts_per_step=5 run.steps=1 actor.lr=0 actor.betas=[0,0.999] actor.max_grad_norm=0
@@ -90,7 +91,7 @@ def test_learning_from_pairs(cluster, tiny_model, other_model, tmp_path, algorit
     if algorithm == "dpo":
         loss = plain_supervised.dpo(model, plain.load(other_model), 0.1)["loss"]
     else:
-        loss = plain_supervised.reward_model(model)["loss"]
+        loss = getattr(plain_supervised, algorithm)(model)["loss"]
     assert result.metrics[0]["val/loss"] == pytest.approx(loss.item(), abs=1e-4)
     found = stored.state(result.folder / "checkpoints/step-1")["exp_avg"]
     assert plain.relative_error(found, plain_supervised.gradient(model, loss)) < 2e-5
