@@ -23,7 +23,6 @@ from rlhf.models import Source
 from rlhf.planning.footprint import EPISODE_PROCESS, MOST_EPISODES
 from rlhf.processes.pool import Clock, Process, ProcessPool
 from rlhf.processes.worker import Failure
-from rlhf.rewards.specs import terms
 from rlhf.samples import Messages, Prompt
 
 if TYPE_CHECKING:
@@ -87,12 +86,6 @@ class Player:
         if rollout.agent and self.config.data.overlong.startswith("cut"):
             raise InputError(
                 f"{self.key} gets its prompts whole. Set data.overlong to stop or drop"
-            )
-        rewards = [term.spec for term in terms(self.config.reward)]
-        if self.key and not rollout.episode and "exact" in rewards:
-            say(
-                "Warning: reward.function=exact compares the whole conversation, so one of several "
-                f"turns scores 0. With {self.key}, set it to null or to a reward that reads `turns`"
             )
         if rollout.agent and self.chat.no_tools:
             say(f"{self.key}: requests with tools will be refused: {self.chat.no_tools}")

@@ -2,6 +2,7 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 from rlhf import gym
@@ -56,25 +57,32 @@ class Rewards:
         if spec == "math":
             from rlhf.rewards.maths import math
 
-            return Reward(math)
+            return _BuiltIn(math)
         if spec == gym.NAME:
-            return Reward(_by_gym)
-        if ":" not in spec and spec not in ("exact", "gsm8k"):
+            return _BuiltIn(_by_gym)
+        if spec in ("exact", "gsm8k"):
+            return _BuiltIn(getattr(answers, spec))
+        if ":" not in spec:
             raise InputError(
                 f"reward.function={spec}: expected exact, gsm8k, math, {gym.NAME}, file.py:name, "
                 "module:name or a URL"
             )
-        built_in = {"exact": answers.exact, "gsm8k": answers.gsm8k}
-        return Reward(load_function(spec, "reward.function", built_in), args=args)
+        return Reward(load_function(spec, "reward.function"), args=args)
 
     def _read(self, call: RewardCall, result: Any) -> list[Outcome]:
         may_abstain = self._rewards[call.reward].may_abstain
         return call.log.add_to(results.read(result, len(call.completions), may_abstain))
 
 
-def _by_gym(
-    turns: list[dict[str, Any]], prompt_text: str, completion: str, **columns: Any
-) -> float:
-    reply = next(turn["content"] for turn in reversed(turns) if turn["role"] == "assistant")
-    reply = without_reasoning(reply, prompt_text if reply == completion else "")
-    return gym.score(reply, columns.get(gym.NAME))
+class _BuiltIn(Reward):
+    """Reads a conversation's last reply: a tool's result or an observation is no answer."""
+
+    def __call__(self, call: RewardCall) -> Any:
+        last = [turn["content"] for turn in call.turns[0] or () if turn["role"] == "assistant"][-1:]
+        if last and last != call.completions:  # Reasoning that the prompt opened is not in it.
+            call = replace(call, completions=last, prompt_texts=[""])
+        return super().__call__(call)
+
+
+def _by_gym(prompt_text: str, completion: str, **columns: Any) -> float:
+    return gym.score(without_reasoning(completion, prompt_text), columns.get(gym.NAME))

@@ -294,6 +294,29 @@ def test_each_convention_gets_a_conversation_in_its_own_way():
     assert asyncio.run(run())[0].parts == {"verl_turns": 4, "trl_turns": 7, "native_turns": 40}
 
 
+@pytest.mark.parametrize("name", ["exact", "gsm8k", "math"])
+def test_a_built_in_reads_only_a_conversations_last_reply(name):
+    def conversation(*texts):
+        roles = "assistant", "tool", "assistant"
+        turns = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
+        return Attempt("Q?<think>", "</think>" + "\n".join(texts), [5], turns=turns)
+
+    played = [
+        conversation(r"\boxed{5}", "6", "7"),
+        conversation("Let me see.", "7"),
+        conversation("7", r"\boxed{7}", "No idea."),
+    ]
+
+    async def run():
+        pool = RewardPool(RewardConfig(function=name), 1)
+        try:
+            return await pool.score(replace(ROW, answer="7"), played)
+        finally:
+            pool.close()
+
+    assert totals(asyncio.run(run())) == [1, 0, 0]
+
+
 def test_a_fork_server_that_was_killed_is_replaced():
     async def run():
         pool = RewardPool(RewardConfig(function=f"{FILE}:evaluate", on_error="skip"), 1)
