@@ -19,6 +19,7 @@ reward:
 algorithm:
   kl_coef: 0.0
 rollout:
+  engine: transformers  # vLLM takes this model's pictures only at their own size of 512 pixels.
   samples_per_prompt: 8
   max_new_tokens: 3
 actor:

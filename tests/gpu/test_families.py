@@ -41,4 +41,5 @@ def test_an_expert_model_with_and_without_replay(train, tmp_path):
 
 
 def test_qwen3_5(train, tmp_path):
-    train(families.save(tmp_path / "model", "qwen3_5", **QWEN3_5), "run", EAGER)
+    triton = "rollout.engine_args.additional_config.gdn_prefill_backend=triton"  # No FlashInfer.
+    train(families.save(tmp_path / "model", "qwen3_5", **QWEN3_5), "run", EAGER, triton)
