@@ -4,6 +4,7 @@ from importlib.metadata import distributions
 
 import families
 import harness
+import nodes
 import plain
 import plain_supervised
 import pytest
@@ -108,3 +109,11 @@ def test_the_235b_recipe_trains_with_its_sizes_cut(cluster, expert_model, tmp_pa
     assert all(row["actor/grad_norm"] > 0 for row in result.steps)
     assert result.steps[1]["rollout/staleness_max"] == 1
     plain.load(result.folder / "model")
+
+
+@pytest.mark.long
+def test_smollm2_learns_the_quick_start_task_by_async_dapo(tmp_path):
+    settings = "recipe=dapo", MEGATRON, "rollout.max_staleness=1", "run.keep_checkpoints=0"
+    result = nodes.train(tmp_path, *settings)
+    assert result.metrics[0]["val/reward"] < 0.2 and result.metrics[-1]["val/reward"] > 0.8
+    assert max(row["rollout/staleness_max"] for row in result.steps) == 1
