@@ -16,6 +16,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
+
 from rlhf.runtime import connect
 
 os.environ["RAY_prestart_worker_first_driver"] = "0"  # noqa: SIM112 (Or one starts for each CPU.)
@@ -71,7 +73,13 @@ def train(folder, model, gpus, processes, *overrides):
 
 
 def _init(init, cpus, *args, **options):
-    return init(*args, **options | {"num_cpus": cpus})
+    """The driver gets a core to itself, as it would where workers are on other nodes."""
+    own, *others = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, others)  # Ray's processes inherit it.
+    context = init(*args, **options | {"num_cpus": cpus})
+    for thread in psutil.Process().threads():
+        os.sched_setaffinity(thread.id, [own])
+    return context
 
 
 def cost(*arguments):

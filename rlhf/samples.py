@@ -246,9 +246,11 @@ class Sample:
     def id(self) -> SampleId:
         return self.group, self.index
 
-    def sequences(self) -> list[Sequence]:
+    def sequences(self, annotated: bool = True) -> list[Sequence]:
+        """If not `annotated` they have only the first part, and a reader waits for no pass."""
+        parts = self.parts if annotated else self.parts[:1]
         return [
-            Sequence((self.group, self.index, number), size, self.advantage, self.live, self.parts)
+            Sequence((self.group, self.index, number), size, self.advantage, self.live, parts)
             for number, size in enumerate(self.sizes)
         ]
 
@@ -271,8 +273,8 @@ class Failed(NamedTuple):
     message: str
 
 
-def sequences_of(batch: Batch) -> list[Sequence]:
-    return [sequence for sample in batch for sequence in sample.sequences()]
+def sequences_of(batch: Batch, annotated: bool = True) -> list[Sequence]:
+    return [sequence for sample in batch for sequence in sample.sequences(annotated)]
 
 
 def by_group(batch: Batch) -> list[Batch]:

@@ -3,7 +3,6 @@
 import json
 import statistics
 from collections import Counter, defaultdict
-from dataclasses import replace
 from typing import Any
 
 from rlhf.models.vision import thumbnail
@@ -67,7 +66,7 @@ def describe(groups: list[Batch], skipped: int, failed: list[Failed] | None) -> 
 
 def rows(samples: Batch, prompts: dict[int, Prompt], trained: bool = True) -> list[dict[str, Any]]:
     """`prompts` has each group's."""
-    sequences = sequences_of([replace(sample, parts=sample.parts[:1]) for sample in samples])
+    sequences = sequences_of(samples, annotated=False)
     texts = map(_texts, fetch(sequences))
     contexts = [[next(texts) for _ in sample.sizes] for sample in samples]
     firsts = {sample.group: sample for sample in reversed(samples)}

@@ -39,7 +39,7 @@ class BatchDispatcher(Generic[W_co]):
 
     def annotate(self, batch: Batch, field: Annotation, adapters: bool = True) -> None:
         """Start a pass whose results become a part of each sample."""
-        pairs = [(sequence, sample) for sample in batch for sequence in sample.sequences()]
+        pairs = [(own, sample) for sample in batch for own in sample.sequences(annotated=False)]
         if not pairs:
             return
         shares = packing.all_rounds([sequence for sequence, _ in pairs], *self._layout)
