@@ -21,6 +21,7 @@ from rlhf.data.order import interleave
 from rlhf.data.sources import read
 from rlhf.errors import InputError, RunError
 from rlhf.rewards import program
+from rlhf.rewards.signatures import RewardCall
 from rlhf.rollout.curriculum import Curriculum, rest_solved
 from rlhf.samples import Prompt
 
@@ -76,7 +77,8 @@ def test_a_function_may_yield_one_dict_again_and_again():
 def test_reasoning_gym_scores_the_last_reply_and_never_an_observation(monkeypatch):
     monkeypatch.setattr(gym, "score", lambda reply, row: reply)
     turns = [{"role": "assistant", "content": "Let me see"}, {"role": "tool", "content": "42"}]
-    assert program._by_gym(turns, "", "Let me see\n42") == "Let me see"
+    call = RewardCall(0, "Q?", None, {}, [""], ["Let me see\n42"], [[]], [], None, [turns])
+    assert program._BuiltIn(program._by_gym)(call) == "Let me see"
 
 
 @pytest.mark.slow
