@@ -16,8 +16,6 @@ import tempfile
 import time
 from pathlib import Path
 
-import psutil
-
 from rlhf.runtime import connect
 
 os.environ["RAY_prestart_worker_first_driver"] = "0"  # noqa: SIM112 (Or one starts for each CPU.)
@@ -73,13 +71,7 @@ def train(folder, model, gpus, processes, *overrides):
 
 
 def _init(init, cpus, *args, **options):
-    """The driver gets a core to itself, as it would where workers are on other nodes."""
-    own, *others = sorted(os.sched_getaffinity(0))
-    os.sched_setaffinity(0, others)  # Ray's processes inherit it.
-    context = init(*args, **options | {"num_cpus": cpus})
-    for thread in psutil.Process().threads():
-        os.sched_setaffinity(thread.id, [own])
-    return context
+    return init(*args, **options | {"num_cpus": cpus})
 
 
 def cost(*arguments):
