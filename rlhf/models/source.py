@@ -126,7 +126,8 @@ class Source:
             rope.get("rope_type") == "longrope"
             and self.longest > rope["original_max_position_embeddings"]
         ):
-            return rope | {"short_factor": rope["long_factor"]}
+            longs = [name for name in ("factor", "mscale") if f"long_{name}" in rope]
+            return rope | {f"short_{name}": rope[f"long_{name}"] for name in longs}
         return None
 
     def generation_config(self) -> Any:

@@ -41,7 +41,8 @@ def one_rank():
 
 def plan_of(source, dtype="fp32"):
     memory = SimpleNamespace(gradient_checkpointing=True, local_sum=False)
-    layout, routed = SimpleNamespace(replicas=[[0]]), bool(source.shape().experts)
+    layout, experts = SimpleNamespace(replicas=[[0]]), source.shape().experts
+    routed = bool(experts and experts.routed_layers)
     facts = {"dtype": dtype, "device": "cpu", "compile": False, "replay_routes": routed}
     return SimpleNamespace(memory=memory, layout=layout, engine="transformers", **facts)
 
@@ -136,6 +137,22 @@ def test_a_family_samples_trains_and_syncs_as_plain_transformers_has_it(tmp_path
     assert backend.metrics().get("rollout/route_mismatch") == (
         0 if source.shape().experts else None
     )
+
+
+LONG_SCALE = families.rope(
+    "longrope", short_factor=[1.0] * 8, long_factor=[4.0] * 8, short_mscale=1.1, long_mscale=1.3,
+    original_max_position_embeddings=48,
+)  # fmt: skip
+OWN_CACHE = families.HEAD | {"layer_types": ["linear_attention", "full_attention"], "block_size": 8}
+
+
+@pytest.mark.parametrize(("name", "settings"), [("phimoe", LONG_SCALE), ("minimax", OWN_CACHE)])
+def test_a_reply_does_not_depend_on_its_batch(tmp_path, monkeypatch, name, settings):
+    experts = {"num_local_experts": 4, "num_experts_per_tok": 2, "router_jitter_noise": 0.0}
+    monkeypatch.setitem(families.FAMILIES, name, experts | settings)
+    source = Source("model.path", families.save(tmp_path, name), longest=200)
+    batch, model = play(source, engine_of(source), text_prompts()), source.load("fp32")
+    assert_as_plain(backend_of(source), batch, model, scorer(model))
 
 
 @pytest.mark.parametrize("name", cases(families.TOWERS, "gemma3 qwen3_5 idefics3"))

@@ -121,7 +121,8 @@ class Cohort:
             use_cache=True,
             logits_to_keep=1,
         )
-        self._cache = getattr(output, name, None)  # With none, each token reads its context again.
+        cache = getattr(output, name, None)  # With none, each token reads its context again.
+        self._cache = cache if _can_reorder(type(cache)) else None
         if routing := self._policy.routing:
             routes = routing.own().unflatten(0, (len(self._mask), -1)).short().cpu().numpy()
             for request, row in zip(self.requests, rows, strict=True):
@@ -138,6 +139,11 @@ class Cohort:
             self._mask, self._position = self._mask[rows], self._position[rows]
         if rows and self._cache is not None:
             self._cache.reorder_cache(torch.tensor(rows, device=self._device))
+
+
+def _can_reorder(kind: type) -> bool:
+    """A model's own class of cache adds state that an inherited `reorder_cache` would not move."""
+    return kind.__module__ == "transformers.cache_utils" or "reorder_cache" in vars(kind)
 
 
 def sample(logits: Tensor, sampling: Sampling, rng: torch.Generator) -> tuple[int, float]:
