@@ -27,7 +27,10 @@ from rlhf.samples import Messages, Prompt
 NO_REPLY, EQUAL = "with no assistant turn", "whose two replies are equal"
 FOR_TEMPLATE = ("tools", "chat_template_kwargs")
 UNUSABLE = {
-    "sft": ("label", "weight", "labels", "completion_mask", "assistant_masks", "loss_mask"),
+    "sft": (
+        *("label", "weight", "labels", "completion_mask", "assistant_masks", "loss_mask"),
+        *("reasoning", "reasoning_content"),
+    ),
     "dpo": ("weight",),
     "reward_model": ("weight", "margin", *FOR_TEMPLATE),
 }

@@ -18,6 +18,8 @@ _CONVERSATIONS = ("messages", "conversations", "conversation")
 _REPLY_TIERS = ("completion",), ("response", "output"), ("answer", "solution", "target")
 _SWITCHES = ("weight", "train", "training", "loss", "loss_mask", "step_loss_mask")
 """The keys with which OpenAI's format, and other trainers', keep a turn out of the loss."""
+_OTHER_NAMES = ("model", "gpt", "chatgpt", "bot", "ai")
+"""For the assistant. A template would show such a turn, but nothing would be learned from it."""
 SAID_BESIDE = ("tool_calls", "function_call")
 
 
@@ -121,8 +123,16 @@ def _read(cell: Any, padded: bool) -> str | Messages:
 
 def is_reply(turn: dict[str, Any]) -> bool:
     """An assistant turn to learn from: one that says something, and is not switched off."""
+    if turn["role"] in _OTHER_NAMES:
+        raise InputError(
+            f"a turn's role is {turn['role']}. To train on it, rename that to assistant"
+        )
     if turn["role"] != "assistant":
         return False
+    if masks := [key for key in ("mask", "masked") if key in turn]:
+        raise InputError(
+            f"a turn has {masks[0]}, which trainers read both ways. Use weight, 0 or 1"
+        )
     if odd := [key for key in _SWITCHES if turn.get(key, 1) not in (0, 1)]:
         raise InputError(f"a turn's {odd[0]} is {turn[odd[0]]!r:.60}: only 0 and 1 are taken")
     said = not is_blank(turn["content"]) or any(map(turn.get, SAID_BESIDE))
