@@ -32,6 +32,8 @@ def seeing(model, ids, files):
     del given["attention_mask"]
     placed = (ids == token) & ((ids == token).cumsum(0) <= (given.pop("input_ids") == token).sum())
     given |= {key: placed[None].long() for key in given if key.endswith("token_type_ids")}
+    if model.config.model_type == "gemma4":  # With no images, it reads such a token as padding.
+        return model(input_ids=ids.where((ids != token) | placed, 0)[None], **given).logits
     spare = min(set(range(1, 200)) - set(ids.tolist()))
     table = model.get_input_embeddings()
     with table.register_forward_pre_hook(lambda _, args: args[0].where(args[0] != spare, token)):

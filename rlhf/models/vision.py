@@ -92,7 +92,8 @@ class Vision:
 
     def __init__(self, model: Any, processor: Processor) -> None:
         self.processor, self._body = processor, model.base_model
-        self._stray: Tensor | None = None
+        self._masks: tuple[Tensor, Tensor] | None = None
+        """Of the next pass's image tokens: the placed ones, and the sampled ones."""
         model.get_input_embeddings().register_forward_pre_hook(self._restore_strays)
 
     def placed(self, ids: np.ndarray, images: Images | None) -> np.ndarray:
@@ -122,10 +123,10 @@ class Vision:
         but the embedding.
         """
         if not files:
-            self._stray = None
+            self._masks = None
             return {"input_ids": ids}
-        self._stray = (ids == self.processor.token) & ~placed
-        found = {"input_ids": ids.masked_fill(self._stray, 0)}
+        self._masks = placed, (stray := (ids == self.processor.token) & ~placed)
+        found = {"input_ids": ids.masked_fill(stray, 0)}
         accepted = inspect.signature(self._body.forward).parameters
         for name, value in self.processor.pixels(files).items():
             if name not in TOKEN_TYPES:
@@ -136,6 +137,8 @@ class Vision:
         return found
 
     def _restore_strays(self, _: Any, args: tuple[Tensor, ...]) -> Tensor | None:
-        if self._stray is None or args[0].shape != self._stray.shape:
+        """To the id that the model embeds for an image token. Gemma 4 takes its padding's."""
+        if self._masks is None or args[0].shape != self._masks[0].shape:
             return None
-        return args[0].masked_fill(self._stray, self.processor.token)
+        placed, stray = self._masks
+        return torch.where(stray, args[0][placed][0], args[0])
