@@ -81,11 +81,6 @@ def _plan(config: Config, nodes: list[Node], shapes: dict[str, Shape]) -> Plan:
             f"rollout.tensor_parallel={config.rollout.tensor_parallel}: the transformers engine "
             "runs on one device. Use rollout.engine=vllm or sglang, or rollout.tensor_parallel=1"
         )
-    if engine == "sglang" and layout.share:
-        raise InputError(
-            f"rollout.tensor_parallel={config.rollout.tensor_parallel}: an SGLang replica must fit "
-            "one node. Lower it, or use rollout.engine=vllm"
-        )
     transports = _transports(config, layout, cuda) if "actor" in roles else []
     compiled = _compile(config, shapes, cuda)
     ranks = {role: len(bundles) for role, bundles in layout.trainers.items()}

@@ -17,11 +17,17 @@ def train(small, tmp_path):
         yield lambda *more, expect: nodes.train(tmp_path / "run", *settings, *more, expect=expect)
 
 
-@pytest.mark.vllm
-def test_it_is_proven_on_both_nodes_and_replaced_whole(train_on):
+@pytest.mark.parametrize(
+    "engine",
+    [
+        pytest.param("vllm", marks=pytest.mark.vllm),
+        pytest.param("sglang", marks=[pytest.mark.sglang, pytest.mark.long]),
+    ],
+)
+def test_it_is_proven_on_both_nodes_and_replaced_whole(train_on, engine):
     path = os.pathsep.join(filter(None, [str(HERE / "faulty"), os.environ.get("PYTHONPATH")]))
     result = train_on(
-        "vllm",
+        engine,
         "actor.backend=fsdp",
         "rollout.bundles=[0,1]",
         f"cluster.env.PYTHONPATH={path}",

@@ -41,7 +41,7 @@ class Engine:
         self._stop_tokens, self._ranks = setup.stop_tokens, setup.config.rollout.tensor_parallel
         self._stop_strings, self._shape = setup.stop_strings(), setup.source.shape()
         self._replays = setup.plan.replay_routes
-        self._mailbox = Mailbox(self._ranks)
+        self._mailbox = Mailbox()
         self._llm = sglang.Engine(**_arguments(setup))
         self._manager = self._llm.tokenizer_manager
         self._children = [psutil.Process(pid) for pid in self._llm.get_all_child_pids()]
@@ -201,6 +201,14 @@ class Engine:
             await asyncio.sleep(POLL_S)
 
 
+def follow(setup: EngineSetup) -> None:
+    sglang_environment.prepare(setup)
+    engine = sglang.Engine(**_arguments(setup))
+    children = [psutil.Process(pid) for pid in engine.get_all_child_pids()]
+    while not psutil.wait_procs(children, POLL_S)[0]:
+        pass
+
+
 def _arguments(setup: EngineSetup) -> dict[str, Any]:
     config, plan, shape = setup.config, setup.plan, setup.source.shape()
     ranks = config.rollout.tensor_parallel
@@ -222,6 +230,9 @@ def _arguments(setup: EngineSetup) -> dict[str, Any]:
         "sleep_on_idle": True,  # Or each rank spins on a core while the trainer works.
         "log_level": "warning",
     }
+    if span := setup.span:
+        address = "{}:{}".format(*span.rendezvous)
+        ours |= {"nnodes": span.nodes, "node_rank": span.node, "dist_init_addr": address}
     room = plan.memory.cache_bytes
     token = cache_per_token(shape, ranks, DTYPES[plan.dtype].itemsize)
     if state := cache_per_reply(shape, ranks) // 2:

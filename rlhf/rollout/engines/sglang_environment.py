@@ -16,7 +16,9 @@ def prepare(setup: EngineSetup) -> None:
         "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0",  # Other roles may share some of its GPUs.
         "SGLANG_MAMBA_CONV_DTYPE": str(DTYPES[setup.plan.dtype]).removeprefix("torch."),
     }
-    if not {"nccl_port", "dist_init_addr"} & setup.config.rollout.engine_args.keys():
+    if setup.span:  # A further node's `Engine` would start a server, and not return.
+        defaults |= {"SGLANG_HOST_IP": setup.span.host, "SGLANG_BLOCK_NONZERO_RANK_CHILDREN": "0"}
+    elif not {"nccl_port", "dist_init_addr"} & setup.config.rollout.engine_args.keys():
         # Its ranks would meet on a random port, which another replica may draw too, and which
         # listens on every interface. This file is in memory, and ends with this process.
         store = f"file:///proc/{os.getpid()}/fd/{os.memfd_create('rlhf-store')}"
