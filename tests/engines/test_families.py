@@ -13,14 +13,19 @@ ROPE = families.rope(partial_rotary_factor=0.25, mrope_section=[2, 1, 1], mrope_
 CHANGES = {
     "qwen3_5_moe": HEAD | ROPE | {"full_attention_interval": 2},  # SGLang reads no layer_types.
     "qwen3_5": HEAD | ROPE,
-    # vLLM's latent attention has one size on a CPU.
-    "deepseek_v3": {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "v_head_dim": 32},
+    # vLLM's latent attention has one size on a CPU. Engines read the published config's routing.
+    "deepseek_v3": {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "v_head_dim": 32}
+    | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
     "idefics3": HEAD,
     "phi3": {"original_max_position_embeddings": 116},  # Each reply crosses it.
     "llama": families.rope("dynamic", factor=4.0),
 }
 VLLM, SGLANG, LONG = pytest.mark.vllm, pytest.mark.sglang, pytest.mark.long
 SPREAD = "rollout.expert_parallel=true"
+OWN_TILES = [
+    f"model.processor_args.{setting}"
+    for setting in ("size.longest_edge=64", "max_image_size.longest_edge=64", "image_seq_len=1")
+]
 
 
 def with_pictures(folder):
@@ -55,6 +60,8 @@ def test_the_engine_follows_the_trainer(train_on, tmp_path, engine, name, ranks)
     settings = [f"model.path={path}", "rollout.stop=[a,e,i,o,u,y]", "rollout.max_new_tokens=24"]
     if engine == "vllm" and name in ("qwen3_5_moe", "idefics3"):
         settings += [*with_pictures(tmp_path), "model.train_vision=true"]
+    if name == "idefics3":
+        settings += OWN_TILES
     if (engine, name) == ("vllm", "deepseek_v3"):  # Chips with AMX would get native ops.
         settings.append("rollout.engine_args.attention_backend=CPU_MLA")
     result = train_on(engine, *settings, *[SPREAD] * (ranks > 1), ranks=ranks)
@@ -74,6 +81,12 @@ def dry_run(small, tmp_path):
         return harness.train(tmp_path / "run", *small, *settings, *dry, expect=expect).output
 
     return run
+
+
+def test_vllm_is_refused_tiles_of_another_size_than_the_towers(dry_run, tmp_path):
+    path, pictures = families.save(tmp_path / "model", "idefics3"), with_pictures(tmp_path)
+    assert "only in tiles of 64 pixels" in dry_run("vllm", path, *pictures)
+    dry_run("vllm", path, *pictures, *OWN_TILES, expect=0)
 
 
 def test_sglang_is_refused_images(dry_run, tmp_path):

@@ -21,6 +21,9 @@ def check(engine: str, source: Source, engine_args: dict[str, object]) -> None:
     reason, remedy = "", "transformers"
     if engine == "sglang" and source.images:
         reason, remedy = "cannot be given images", "vllm"
+    elif source.images and _resizes_tiles(source, model.config):
+        size = model.config.vision_config.image_size
+        reason = f"takes this model's images only in tiles of {size} pixels"
     elif _has_own_scale(model.config.get_text_config()):
         reason = "would ignore the factor or attention_factor of this model's LongRoPE"
     # Either engine can run transformers' own code for a model, if that code allows it.
@@ -30,6 +33,11 @@ def check(engine: str, source: Source, engine_args: dict[str, object]) -> None:
         raise InputError(
             f"{source.key}={source.path}: the {engine} engine {reason}. Use rollout.engine={remedy}"
         )
+
+
+def _resizes_tiles(source: Source, config: Any) -> bool:
+    tile = getattr(source.processor().own.image_processor, "max_image_size", None)
+    return isinstance(tile, dict) and tile["longest_edge"] != config.vision_config.image_size
 
 
 def _has_own_scale(config: Any) -> bool:
