@@ -13,9 +13,12 @@ ROPE = families.rope(partial_rotary_factor=0.25, mrope_section=[2, 1, 1], mrope_
 CHANGES = {
     "qwen3_5_moe": HEAD | ROPE | {"full_attention_interval": 2},  # SGLang reads no layer_types.
     "qwen3_5": HEAD | ROPE,
-    # vLLM's latent attention has one size on a CPU. Engines read the published config's routing.
+    # vLLM's latent attention has one size on a CPU. The rest is as in the published config.
     "deepseek_v3": {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "v_head_dim": 32}
-    | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
+    | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+    | families.rope(
+        "yarn", factor=8.0, original_max_position_embeddings=256, mscale=1.0, mscale_all_dim=1.0
+    ),
     "idefics3": HEAD,
     "phi3": {"original_max_position_embeddings": 116},  # Each reply crosses it.
     "llama": families.rope("dynamic", factor=4.0),
