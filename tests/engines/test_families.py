@@ -15,7 +15,7 @@ CHANGES = {
     "qwen3_5": HEAD | ROPE,
     # vLLM's latent attention has one size on a CPU. The rest is as in the published config.
     "deepseek_v3": {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "v_head_dim": 32}
-    | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+    | {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1}
     | families.rope(
         "yarn", factor=8.0, original_max_position_embeddings=256, mscale=1.0, mscale_all_dim=1.0
     ),
