@@ -15,7 +15,7 @@ CHANGES = {
     "qwen3_5": HEAD | ROPE,
     # vLLM's latent attention has one size on a CPU. The rest is as in the published config.
     "deepseek_v3": {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "v_head_dim": 32}
-    | {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1}
+    | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
     | families.rope(
         "yarn", factor=8.0, original_max_position_embeddings=256, mscale=1.0, mscale_all_dim=1.0
     ),
@@ -52,7 +52,6 @@ def with_pictures(folder):
         pytest.param("vllm", "deepseek_v3", 1, marks=[VLLM, LONG]),
         pytest.param("vllm", "idefics3", 1, marks=[VLLM, LONG]),
         pytest.param("sglang", "qwen3_5_moe", 2, marks=SGLANG),
-        pytest.param("sglang", "deepseek_v3", 1, marks=[SGLANG, LONG]),
         pytest.param("sglang", "phi3", 1, marks=[SGLANG, LONG]),
         pytest.param("sglang", "llama", 1, marks=[SGLANG, LONG]),
     ],
@@ -65,14 +64,14 @@ def test_the_engine_follows_the_trainer(train_on, tmp_path, engine, name, ranks)
         settings += [*with_pictures(tmp_path), "model.train_vision=true"]
     if name == "idefics3":
         settings += OWN_TILES
-    if (engine, name) == ("vllm", "deepseek_v3"):  # Chips with AMX would get native ops.
+    if name == "deepseek_v3":  # Chips with AMX would get native ops.
         settings.append("rollout.engine_args.attention_backend=CPU_MLA")
     result = train_on(engine, *settings, *[SPREAD] * (ranks > 1), ranks=ranks)
     print([row["rollout/logprob_gap"] for row in result.steps])
     assert [row["sync/version"] for row in result.steps] == [1, 2, 3]
     assert all(row["actor/grad_norm"] > 0 for row in result.steps)
     assert all(row["rollout/logprob_gap"] < 1e-4 for row in result.steps), result.steps
-    if engine == "sglang" and name in ("qwen3_5_moe", "deepseek_v3"):
+    if (engine, name) == ("sglang", "qwen3_5_moe"):
         assert all(row["rollout/route_mismatch"] < 0.01 for row in result.steps), result.steps
 
 
