@@ -25,10 +25,12 @@ data.shuffle=false data.dataloader_num_workers=0
 @model.use_liger=true @model.use_fused_kernels=true @model.enable_gradient_checkpointing=false
 @actor.strategy=fsdp2 @actor.ppo_mini_batch_size={prompts} @actor.use_dynamic_bsz=true
 @actor.ppo_max_token_len_per_gpu=12288 @actor.use_kl_loss=true
-@ref.log_prob_max_token_len_per_gpu=32768 @rollout.log_prob_max_token_len_per_gpu=32768
+@actor.fsdp_config.reshard_after_forward=false
+@ref.log_prob_max_token_len_per_gpu=65536 @ref.fsdp_config.model_dtype=bf16
 @rollout.name=vllm @rollout.n={samples} @rollout.tensor_model_parallel_size=1
 @rollout.max_num_seqs={requests} @rollout.max_model_len={length}
 @rollout.gpu_memory_utilization=0.4 @rollout.agent.num_workers=4
++@rollout.engine_kwargs.vllm.stream_interval=256
 reward.custom_reward_function.path={here}/verl_parts.py reward.custom_reward_function.name=reward
 reward.num_workers=4 trainer.logger=[console] trainer.total_training_steps={steps}
 trainer.n_gpus_per_node=1 trainer.val_before_train=false trainer.save_freq=-1 trainer.test_freq=-1

@@ -166,6 +166,7 @@ class Footprint:
         prefill = PREFILL_TOKENS * self.width * (6 * shape.hidden + inner)
         prefill += 3 * self.width * self._largest("actor") / size * (not shape.plain)  # To reload.
         sampler = 12 * shape.vocabulary * concurrency(self.config, self.ranks["rollout"])
+        sampler *= 1 + self.config.rollout.speculative_tokens
         return self.engine_asleep() + weights + prefill + sampler
 
     def engine_asleep(self) -> float:

@@ -71,6 +71,33 @@ def replays_routes(config: Config, shape: Shape, engine: str, cuda: bool) -> boo
     return bool(shape.experts and shape.experts.routed_layers) and reports and asked is not False
 
 
+def check_generation(config: Config, shape: Shape, engine: str, cuda: bool, replays: bool) -> None:
+    """Refuses FP8 and speculation wherever they would be ignored, or wrong."""
+    rollout = config.rollout
+    own_arguments = {
+        "quantization": ["quantization", "quantization_config"],
+        "speculative_tokens": ["speculative_config", "worker_cls"],
+    }
+    for key, arguments in own_arguments.items():
+        if not (value := getattr(rollout, key)):
+            continue
+        if engine != "vllm" or not cuda:
+            found = "no engine" if engine == "none" else f"{engine} on {'GPUs' if cuda else 'CPUs'}"
+            raise InputError(f"rollout.{key}={value} needs vllm on GPUs, and this run has {found}")
+        if clash := [name for name in arguments if name in rollout.engine_args]:
+            raise InputError(f"rollout.{key} replaces rollout.engine_args.{clash[0]}: unset one")
+    if rollout.quantization and config.model.dtype == "fp32":
+        raise InputError("rollout.quantization=fp8 starts from bf16: unset model.dtype=fp32")
+    if rollout.quantization and config.algorithm.importance_cap is None and config.run.steps:
+        raise InputError(
+            "rollout.quantization=fp8 samples from a slightly different model, which importance "
+            "weights correct. Set algorithm.importance_cap=2"
+        )
+    if rollout.speculative_tokens and (shape.state or replays):
+        what = "a recurrent state" if shape.state else "replayed routes (model.replay_routes)"
+        raise InputError(f"rollout.speculative_tokens does not work with {what}. Set it to 0")
+
+
 def notes(shapes: dict[str, Shape], replays: bool) -> list[str]:
     """How the run treats its models, wherever that is not as it treats a dense one."""
     shape, found = shapes["actor"], []

@@ -1,4 +1,4 @@
-"""The scheduler's short cut, driven as vLLM's engine drives it, under a made-up model.
+"""The scheduler's bursts, driven as vLLM's engine drives them, under a made-up model.
 
 The model reads a reply's whole context through its blocks of the cache. So a wrong position, a
 missing block, or a token that is lost or repeated changes every token after it.
@@ -35,6 +35,13 @@ class Runner:
         self.requests, self.cache = {}, {}
 
     def run(self, step):
+        from rlhf.rollout.engines.vllm_scheduler import Burst, joined
+
+        if isinstance(step, Burst):
+            return joined([self.round(one) for one in (step, *step.later_rounds())])
+        return self.round(step)
+
+    def round(self, step):
         from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
 
         starts, known = {}, step.scheduled_cached_reqs
@@ -58,6 +65,7 @@ class Runner:
             token, logprobs[row] = next_token(context, int(name))
             sampled.append([token] if end == len(tokens) else [])
             tokens += sampled[-1]
+            assert len(tokens) <= LONGEST
         rows = {name: row for row, name in enumerate(ends)}
         unused = np.zeros_like(logprobs, int)
         lists = LogprobsLists(unused, logprobs, unused[:, 0])
@@ -71,7 +79,10 @@ def config(wordy_model):
         from vllm import EngineArgs
 
         sizes = {"max_model_len": LONGEST, "max_num_seqs": 12, "max_num_batched_tokens": 64}
-        yield EngineArgs(wordy_model, enforce_eager=True, **sizes).create_engine_config()
+        config = EngineArgs(wordy_model, enforce_eager=True, **sizes).create_engine_config()
+        patch.setattr(type(config), "use_v2_model_runner", True)
+        config.parallel_config.worker_cls = "rlhf.rollout.engines.vllm_worker.Worker"
+        yield config
 
 
 def create(config, blocks, window=None):
@@ -85,18 +96,16 @@ def create(config, blocks, window=None):
     if window:
         spec = kv.SlidingWindowSpec(**shape, sliding_window=window)
     config.cache_config.num_gpu_blocks = blocks
-    scheduler = vllm_scheduler.create(
+    return vllm_scheduler.create(
         vllm_config=config,
         kv_cache_config=kv.KVCacheConfig(blocks, [], [kv.KVCacheGroupSpec(["layer"], spec)]),
         structured_output_manager=StructuredOutputManager(config),
         block_size=BLOCK,
         hash_block_size=BLOCK,
     )
-    scheduler.use_v2_model_runner = True
-    return scheduler
 
 
-def request(name, prompt, limit, interval=None):
+def request(name, prompt, limit):
     from vllm import SamplingParams
     from vllm.utils.hashing import sha256
     from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
@@ -104,7 +113,6 @@ def request(name, prompt, limit, interval=None):
 
     init_none_hash(sha256)
     sampling = SamplingParams(max_tokens=limit, ignore_eos=True, stop_token_ids=[STOP], logprobs=0)
-    sampling.stream_interval = interval
     return Request(
         name, prompt, sampling, None, block_hasher=get_request_block_hasher(BLOCK, sha256)
     )
@@ -133,17 +141,15 @@ def test_replies_are_those_of_a_plain_loop(config, seed, blocks, depth):
                 logprobs = output.new_logprobs.logprobs[:, 0].tolist()
                 replies[output.request_id] += zip(output.new_token_ids, logprobs, strict=True)
                 messages += 1
-                if (name := output.request_id) in streamed:
-                    assert len(logprobs) <= 16
-                    if len(replies[name]) >= cut[name]:
-                        scheduler.finish_requests(name, RequestStatus.FINISHED_ABORTED)
-                        del replies[name][cut[name] :]
+                if (name := output.request_id) in streamed and len(replies[name]) >= cut[name]:
+                    scheduler.finish_requests(name, RequestStatus.FINISHED_ABORTED)
+                    del replies[name][cut[name] :]
 
     while unsent or flying or scheduler.has_requests():
-        for _ in range(min(len(unsent), 8) if rng.random() < 0.02 else 0):
+        for _ in range(min(len(unsent), 8) if rng.random() < 0.1 else 0):
             name = unsent.pop()
-            scheduler.add_request(request(name, *orders[name], 16 if name in streamed else None))
-        if rng.random() < 0.005:  # A sync lands on requests in flight.
+            scheduler.add_request(request(name, *orders[name]))
+        if rng.random() < 0.03:  # A sync lands on requests in flight.
             assert scheduler.reset_prefix_cache(reset_running_requests=True)
         if scheduler.has_requests():
             step = scheduler.schedule()
@@ -152,12 +158,12 @@ def test_replies_are_those_of_a_plain_loop(config, seed, blocks, depth):
             land()
 
     assert replies == {n: plain_reply(*order, int(n))[: cut.get(n)] for n, order in orders.items()}
-    assert messages < sum(map(len, replies.values())) / 5
-    assert scheduler.get_kv_cache_usage() == 0 and not scheduler._replies
+    assert messages < sum(map(len, replies.values())) / 3
+    assert scheduler.get_kv_cache_usage() == 0
 
 
 @pytest.mark.parametrize("reason", ["full attention", "vLLM 0.33.0", "Request has no num_"])
-def test_the_short_cut_says_why_it_steps_aside(config, reason, monkeypatch, capsys):
+def test_bursts_say_why_they_step_aside(config, reason, monkeypatch, capsys):
     from vllm.v1.request import Request
 
     if "vLLM" in reason:

@@ -19,7 +19,7 @@ from rlhf.errors import RunError
 from rlhf.models import vision
 from rlhf.planning.footprint import PREFILL_TOKENS
 from rlhf.planning.nodes import GIB
-from rlhf.rollout.engines import STREAM_TOKENS, EngineSetup, routes_of
+from rlhf.rollout.engines import STREAM_TOKENS, EngineSetup, routes_of, vllm_scheduler
 from rlhf.samples import Images, Reply, Sampling
 from rlhf.sync.receiver import Receiver
 
@@ -30,12 +30,13 @@ class Extension:
     def rlhf_receiver(self: Any, plain: bool, method: str, args: list[Any]) -> dict[str, Any]:
         """A `plain` model's tensors lie as they were loaded, and are overwritten at a copy's cost.
 
-        Others go through vLLM's reload, which rearranges them and derives further ones again.
+        Others go through vLLM's reload, which rearranges or quantises them, and derives further
+        ones again.
         """
         if not hasattr(self, "_rlhf_receiver"):
             model = self.get_model()
             self._rlhf_receiver = Receiver(model, model.load_weights, self.rank)
-            if not plain:
+            if not plain or self.vllm_config.model_config.quantization:
                 self._rlhf_receiver = Receiver(
                     model,
                     # It keeps a layer's tensors until it has them all, and a bucket is reused.
@@ -207,4 +208,11 @@ def _arguments(setup: EngineSetup) -> dict[str, Any]:
             "max_num_batched_tokens": PREFILL_TOKENS,
             "enable_sleep_mode": plan.memory.sleep,
         }
+        if vllm_scheduler.knows_version():
+            ours["worker_cls"] = vllm_scheduler.WORKER
+    if config.rollout.quantization:  # Blocks of 128 would not divide every model's layers.
+        ours["quantization"] = "fp8_per_channel"
+    if count := config.rollout.speculative_tokens:
+        ours["speculative_config"] = {"method": "ngram_gpu", "num_speculative_tokens": count}
+        ours["worker_cls"] = f"{__name__}_worker.DraftingWorker"
     return ours | config.rollout.engine_args
