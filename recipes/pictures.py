@@ -1,26 +1,27 @@
-"""Rows for recipe=vision: a drawn shape, and the question of its colour."""
+"""Rows for recipe=vision: a circle of one colour on a background of another."""
 
 import random
+from itertools import permutations
 
 from PIL import Image, ImageDraw
 
-COLOURS = "Red", "Green", "Blue", "Yellow", "Purple", "Orange"
-SIZE = 192
+PAIRS = list(permutations(["Red", "Green", "Blue", "Yellow"], 2))
+SIZE = 512
 
 
 def rows(count, seed, blank):
     rng = random.Random(seed)
     for number in range(count):
-        colour, width = COLOURS[number % len(COLOURS)], rng.randint(110, 180)
+        around, inside = PAIRS[number % len(PAIRS)]
+        width = rng.randint(200, 360)
         left, top = (rng.randint(0, SIZE - width) for _ in "xy")
-        picture = Image.new("RGB", (SIZE, SIZE), "white")
-        pen = ImageDraw.Draw(picture)
+        picture = Image.new("RGB", (SIZE, SIZE), "white" if blank else around)
         if not blank:
-            rng.choice([pen.ellipse, pen.rectangle])((left, top, left + width, top + width), colour)
+            ImageDraw.Draw(picture).ellipse((left, top, left + width, top + width), inside)
         yield {
-            "prompt": "What is its colour? Answer in one word.",
+            "prompt": "What colour is around the circle? Answer in one word.",
             "image": picture,
-            "answer": colour,
+            "answer": around,
         }
 
 
