@@ -35,14 +35,20 @@ class Runner:
         self.requests, self.cache = {}, {}
 
     def run(self, step):
-        from rlhf.rollout.engines.vllm_scheduler import Burst, joined
+        from vllm.v1.outputs import ModelRunnerOutput
 
-        if isinstance(step, Burst):
-            return joined([self.round(one) for one in (step, *step.later_rounds())])
-        return self.round(step)
+        from rlhf.rollout.engines import vllm_scheduler, vllm_worker
+
+        later = step.later_rounds() if isinstance(step, vllm_scheduler.Burst) else ()
+        output = vllm_worker.joined([self.round(one) for one in (step, *later)])
+        pairs = zip(output.sampled_token_ids.tolist(), output.num_sampled, strict=True)
+        rows = {name: row for row, name in enumerate(step.num_scheduled_tokens)}
+        sampled = [ids[:count] for ids, count in pairs]
+        return ModelRunnerOutput(list(rows), rows, sampled, output.logprobs_tensors.tolists())
 
     def round(self, step):
-        from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
+        from vllm.v1.outputs import LogprobsTensors
+        from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
         starts, known = {}, step.scheduled_cached_reqs
         for new in step.scheduled_new_reqs:
@@ -58,18 +64,16 @@ class Runner:
             tokens, blocks = self.requests[name]
             for position in range(starts[name], end):
                 self.cache[blocks[position // BLOCK], position % BLOCK] = tokens[position]
-        sampled, logprobs = [], np.zeros((len(ends), 1), np.float32)
+        ids, logprobs = torch.zeros(len(ends), 1, dtype=int), torch.zeros(len(ends), 1)
+        counts = torch.zeros(len(ends), dtype=int)
         for row, (name, end) in enumerate(ends.items()):
             tokens, blocks = self.requests[name]
             context = [self.cache[blocks[at // BLOCK], at % BLOCK] for at in range(end)]
-            token, logprobs[row] = next_token(context, int(name))
-            sampled.append([token] if end == len(tokens) else [])
-            tokens += sampled[-1]
+            ids[row], logprobs[row] = next_token(context, int(name))
+            counts[row] = end == len(tokens)
+            tokens += ids[row, : counts[row]].tolist()
             assert len(tokens) <= LONGEST
-        rows = {name: row for row, name in enumerate(ends)}
-        unused = np.zeros_like(logprobs, int)
-        lists = LogprobsLists(unused, logprobs, unused[:, 0])
-        return ModelRunnerOutput(list(ends), rows, sampled, lists)
+        return SamplerOutput(ids, LogprobsTensors(ids, logprobs, counts), None, counts, 0 * counts)
 
 
 @pytest.fixture(scope="module")

@@ -86,6 +86,18 @@ def gradients(run):
         run.sync()
 
 
+def replies(run):
+    """Each step's samples, with the engine's log-probs."""
+    for step in run.steps():
+        samples = [sample for batch in run.rollout.batches(step) for sample in batch]
+        payloads = fetch(sequences_of(samples))
+        record = [tokens(own) | {"logprobs": own["rollout_logprobs"].tolist()} for own in payloads]
+        torch.save(record, f"{run.config.run.dir}/step-{step}.pt")
+        run.learn(run.advantages(samples))
+        run.update()
+        run.sync()
+
+
 def last_logprobs(run):
     """The standard loop; then one sample's log-probs under the trained actor and its base."""
     loop.train(run)

@@ -1,5 +1,7 @@
 """Loops that break the second sync, each in its own way, for replica 1 or for all."""
 
+import functools
+
 import torch
 
 from rlhf.errors import RunError
@@ -55,21 +57,47 @@ async def tamper(replica, fault):
         group.broadcast = {"flip": flip_bit, "nothing": deliver_nothing}[fault]
 
 
+def note_error(run, errors, name, action):
+    try:
+        action()
+    except RunError as error:
+        errors[name] = str(error)
+    while run.actor.cluster.calls.open:
+        try:
+            run.actor.wait(list(run.actor.cluster.calls.open))
+        except RunError:
+            continue
+
+
+def flip_next_bucket(worker):
+    def deliver(slots, stamp, size):
+        del worker._deliver
+        slots.slot(stamp)[size // 2] ^= 1
+        worker._deliver(slots, stamp, size)
+
+    worker._deliver = deliver
+
+
+def in_any_engine(run):
+    """Faults that need no way into the engine. After them the run goes on."""
+    errors = {}
+    for step in run.steps():
+        one_step(run, step)
+        if step == 1:
+            run.actor.wait(run.actor.call(flip_next_bucket))
+            note_error(run, errors, "flip", run.sync)
+            run.actor.wait(run.actor.call(count_updates, -1))
+            note_error(run, errors, "missed update", run.sync)
+            run.actor.wait(run.actor.call(count_updates, 1))
+            note_error(run, errors, "changed weights", run._components.syncer.prove)
+        run.sync()
+    torch.save(errors, f"{run.config.run.dir}/errors.pt")
+
+
 def each_fault(run):
     """One started run meets every fault. It notes each error, mends the fault and syncs again."""
     errors = {}
-
-    def expect_error(name, action):
-        try:
-            action()
-        except RunError as error:
-            errors[name] = str(error)
-        while run.actor.cluster.calls.open:
-            try:
-                run.actor.wait(list(run.actor.cluster.calls.open))
-            except RunError:
-                continue
-
+    expect_error = functools.partial(note_error, run, errors)
     steps = run.steps()
     one_step(run, next(steps))
     faults = {"dropped": drop_tensor, "renamed": rename_tensor, "reshaped": reshape_tensor}

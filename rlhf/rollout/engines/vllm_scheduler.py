@@ -9,13 +9,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import vllm
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import CachedRequestData, SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.kv_cache_interface import FullAttentionSpec
-from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
+from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
 ROUNDS = 8
@@ -51,14 +50,17 @@ def _why_stock(config: Any, cache: Any) -> str | None:
         if missing := sorted(set(names.split()) - set(owner.__init__.__code__.co_names)):
             return f"its {owner.__name__} has no {missing[0]}"
     caches = [type(group.kv_cache_spec) for group in cache.kv_cache_groups]
+    parallel = config.parallel_config
     obstacles = {
         "the cache is not that of full attention alone": caches != [FullAttentionSpec],
         "speculative decoding is on": config.speculative_config,
         "the cache is transferred": config.kv_transfer_config,
         "routes are reported": config.aux_output_config.enabled,
         "the model takes images": config.model_config.is_multimodal_model,
-        "the model is in a pipeline": config.parallel_config.pipeline_parallel_size > 1,
-        "its ranks are not rlhf's, which need a GPU": config.parallel_config.worker_cls != WORKER,
+        "the model is in a pipeline": parallel.pipeline_parallel_size > 1,
+        "its ranks must agree on each round": parallel.data_parallel_size > 1,
+        "experts move between its ranks": parallel.enable_eplb,
+        "its ranks are not rlhf's, which need a GPU": parallel.worker_cls != WORKER,
         "it has the older model runner": not config.use_v2_model_runner,
     }
     return next((reason for reason, holds in obstacles.items() if holds), None)
@@ -88,18 +90,6 @@ class Burst(SchedulerOutput):
                 total_num_scheduled_tokens=self.total_num_scheduled_tokens,
                 num_common_prefix_blocks=self.num_common_prefix_blocks,
             )
-
-
-def joined(rounds: list[ModelRunnerOutput]) -> ModelRunnerOutput:
-    """A burst's output, in which each request has its tokens of all rounds."""
-    first, count = rounds[0], len(rounds)
-    if any(output.req_ids != first.req_ids for output in rounds):
-        raise RuntimeError("vLLM reordered the requests of a burst")
-    ids = np.hstack([output.sampled_token_ids for output in rounds]).tolist()
-    fields = zip(*(output.logprobs[:3] for output in rounds), strict=True)
-    flat = [np.stack(own, 1).reshape(-1, *own[0].shape[1:]) for own in fields]
-    starts = list(range(0, len(ids) * count + 1, count))
-    return replace(first, sampled_token_ids=ids, logprobs=LogprobsLists(*flat, starts))
 
 
 class BurstScheduler(AsyncScheduler):

@@ -1,26 +1,20 @@
 """vLLM's ranks on a GPU: they run bursts, take log-probs in one pass, and may draft tokens."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.config import CUDAGraphMode
 from vllm.triton_utils import tl, triton
-from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
+from vllm.v1.outputs import LogprobsTensors, ModelRunnerOutput
 from vllm.v1.worker import gpu_worker
+from vllm.v1.worker.gpu.async_utils import AsyncOutput
 from vllm.v1.worker.gpu.sample import logprob
+from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.spec_decode.ngram.speculator import NgramGPUSpeculator
 
 from rlhf.rollout.engines.drafts import Drafts
-from rlhf.rollout.engines.vllm_scheduler import Burst, joined
-
-
-@dataclass
-class _BurstOutput(AsyncModelRunnerOutput):
-    rounds: list[AsyncModelRunnerOutput]
-
-    def get_output(self) -> ModelRunnerOutput:
-        return joined([output.get_output() for output in self.rounds])
+from rlhf.rollout.engines.vllm_scheduler import Burst
 
 
 class Worker(gpu_worker.Worker):
@@ -32,15 +26,66 @@ class Worker(gpu_worker.Worker):
         self._step = scheduler_output
         return super().execute_model(scheduler_output)
 
+    @torch.inference_mode()
     def sample_tokens(self, grammar_output: Any) -> Any:
         """The GPU keeps each request's last token and position, so no round waits for another."""
-        rounds = [super().sample_tokens(grammar_output)]
-        if not isinstance(self._step, Burst) or rounds[0] is None:  # None follows an error.
-            return rounds[0]
+        runner = self.model_runner
+        if not isinstance(self._step, Burst) or runner.execute_model_state is None:  # After errors.
+            return super().sample_tokens(grammar_output)
+        first = runner.execute_model_state
+        batch, graph = first.input_batch, self._graph_for(first.input_batch)
+        rounds = [self._sample(first.hidden_states, batch)]
         for step in self._step.later_rounds():
-            super().execute_model(step)
-            rounds.append(super().sample_tokens(None))
-        return _BurstOutput(rounds)
+            if graph:
+                hidden = self._replay(graph, first, rounds[-1].sampled_token_ids)
+            else:
+                super().execute_model(step)
+                state = runner.execute_model_state
+                hidden, batch = state.hidden_states, state.input_batch
+            rounds.append(self._sample(hidden, batch))
+        runner.execute_model_state = None
+        rows = {name: row for row, name in enumerate(batch.req_ids)}
+        output, all_rounds = ModelRunnerOutput(batch.req_ids, rows), joined(rounds)
+        streams = runner.main_stream, runner.output_copy_stream
+        return AsyncOutput(output, all_rounds, all_rounds.num_sampled, *streams, False, None)
+
+    def _graph_for(self, batch: Any) -> Any:
+        """The CUDA graph that has just run this batch, if its inputs can be moved on in place."""
+        runner, size = self.model_runner, batch.num_reqs
+        graph = runner.cudagraph_manager.dispatch(size, size, 1, 0, max_query_len=1)
+        movable = all(g.supports_draft_decode_metadata_update for g in runner.attn_groups[0])
+        whole = graph.cg_mode == CUDAGraphMode.FULL and not batch.has_prefill
+        return graph if whole and movable and not runner.uses_inputs_embeds else None
+
+    def _replay(self, graph: Any, first: Any, sampled: Tensor) -> Tensor:
+        """One more forward pass. vLLM would build the batch anew, in more time than that takes."""
+        runner, batch, size = self.model_runner, first.input_batch, len(sampled)
+        batch.input_ids[:size].copy_(sampled[:, 0])
+        batch.positions[:size].add_(1)
+        batch.seq_lens[:size].add_(1)
+        runner.block_tables.compute_slot_mappings(
+            batch.idx_mapping, batch.query_start_loc, batch.positions, len(batch.positions)
+        )
+        runner.model_state.prepare_inputs(batch, runner.req_states)
+        for group in runner.attn_groups[0]:
+            group.update_draft_decode_metadata(first.attn_metadata)
+        return runner.cudagraph_manager.run_fullgraph(graph)
+
+    def _sample(self, hidden: Tensor, batch: Any) -> SamplerOutput:
+        output, *counts = self.model_runner.sample(hidden, batch, None)
+        self.model_runner.postprocess_sampled(
+            batch.idx_mapping, output.sampled_token_ids, *counts, batch.query_start_loc
+        )
+        return output
+
+
+def joined(rounds: list[SamplerOutput]) -> SamplerOutput:
+    """A burst's output, in which each request has its tokens of all rounds."""
+    ids, last = torch.cat([output.sampled_token_ids for output in rounds], 1), rounds[-1]
+    fields = zip(*(output.logprobs_tensors[:3] for output in rounds), strict=True)
+    flat = [torch.stack(own, 1).flatten(0, 1) for own in fields]
+    logprobs = LogprobsTensors(*flat, list(range(0, ids.numel() + 1, len(rounds))))
+    return SamplerOutput(ids, logprobs, None, last.num_sampled * len(rounds), last.num_rejected)
 
 
 class DraftingWorker(Worker):
