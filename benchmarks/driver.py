@@ -24,6 +24,7 @@ connect.prepare(None)
 import ray  # noqa: E402
 from idle_worker import IdleWorker  # noqa: E402
 
+from rlhf.run import Run  # noqa: E402
 from rlhf.runtime.calls import Call  # noqa: E402
 from rlhf.runtime.groups import WorkerGroup  # noqa: E402
 from rlhf.train import main  # noqa: E402
@@ -31,19 +32,19 @@ from rlhf.train import main  # noqa: E402
 STEPS = 4
 
 
-def measured(run):
-    """The standard loop. A step's row has the CPU time of the whole step before it."""
-    last = time.process_time()
-    for step in run.steps():
-        now, peak = time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        run.log({"driver/step": now - last, "driver/gib": peak / 2**20})
-        last = now
-        for batch in run.rollout.batches(step):
-            run.learn(run.advantages(run.annotate(batch)))
-        run.update()
+def measure_syncs():
+    """A step's row gets the CPU time of its sync, and that since the sync before."""
+    sync, ends = Run.sync, [time.process_time()]
+
+    def timed(run):
         before = time.process_time()
-        run.sync()
-        run.log({"driver/sync": time.process_time() - before})
+        sync(run)
+        ends.append(time.process_time())
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        run.log({"driver/step": ends[-1] - ends[-2], "driver/sync": ends[-1] - before})
+        run.log({"driver/gib": peak / 2**20})
+
+    Run.sync = timed
 
 
 def use_idle_workers(processes):
@@ -63,8 +64,9 @@ def train(folder, model, gpus, processes, *overrides):
     os.chdir(Path(__file__).resolve().parent)  # Workers import from the driver's folder.
     ray.init = functools.partial(_init, ray.init, int(gpus))
     use_idle_workers(int(processes))
+    measure_syncs()
     keys = {"model.path": model, "run.dir": folder, "run.steps": STEPS, "run.keep_checkpoints": 0}
-    keys |= {"run.loop": "driver:measured", "data.val": "null", "sync.transport": "ipc"}
+    keys |= {"data.val": "null", "sync.transport": "ipc"}
     keys |= {"data.prompts_per_step": gpus, "rollout.samples_per_prompt": 16}
     keys |= {"actor.ranks": gpus, "rollout.replicas": gpus, "actor.micro_batch_tokens": 16384}
     return main([*(f"{key}={value}" for key, value in keys.items()), *overrides])

@@ -66,10 +66,10 @@ class IdleWorker:
         self.learn(share)
         return 0.0, {sequence.id: {field: BULK} for sequence in itertools.chain(*share)}
 
-    def advantages(self, samples, kl_coef):
-        sequences = sequences_of(samples)
+    def advantages(self, given, *_):
+        sequences, rewards = list(itertools.chain(*given[0])), given[1]
         part = {s.id: payload for s, payload in zip(sequences, fetch(sequences), strict=True)}
-        return [1.0] * len(samples), part
+        return rewards, part
 
     def step(self, lr, denominator):
         names = "loss", "entropy", "clip_fraction", "approx_kl", "logprob_gap", "kl", "grad_norm"

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 from rlhf.planning.plan import Plan
 from rlhf.runtime.calls import Call
 from rlhf.runtime.groups import WorkerGroup
-from rlhf.samples import Batch, by_group, sequences_of
+from rlhf.samples import Batch, SequenceId, by_group, sequences_of
 from rlhf.training import packing
 from rlhf.training.backends import Coordinates
 from rlhf.training.roles import Actor, Trained
@@ -52,17 +52,37 @@ class BatchDispatcher(Generic[W_co]):
                 owners[id(sequence)].parts += (part,)
 
     def advantages(
-        self: "BatchDispatcher[Actor]", batch: Batch, kl_coef: float, whole_groups: bool
+        self: "BatchDispatcher[Actor]",
+        batch: Batch,
+        kl_coef: float,
+        whole_groups: bool,
+        old_logprobs: bool,
     ) -> None:
-        """Have each sample's advantages computed by the rank that its passes are dealt to."""
+        """Have each sample's advantages computed by the rank that its passes are dealt to.
+
+        With `old_logprobs` that pass comes first: in the same call, unless a rank needs another's.
+        """
         shares = packing.all_rounds(sequences_of(batch), *self._layout)
         homes = {s.id: n for n, share in enumerate(shares) for s in itertools.chain(*share)}
-        dealt: list[Batch] = [[] for _ in self._ranks]
-        for unit in by_group(batch) if whole_groups else [[sample] for sample in batch]:
-            dealt[self._reporters[homes[*unit[0].id, 0]]] += unit
-        calls = self.group.scatter(Actor.advantages, list(map(tuple, dealt)), kl_coef)
-        for samples, call, means in zip(dealt, calls, self.group.wait(calls), strict=True):
-            for sample, mean in zip(samples, means, strict=True):
+        units = by_group(batch) if whole_groups else [[sample] for sample in batch]
+        dealt: list[Batch] = [[] for _ in shares]
+        for unit in units:
+            dealt[homes[*unit[0].id, 0]] += unit
+        in_place = all(
+            [s.id for s in itertools.chain(*share)] == _sequence_ids(own)
+            for share, own in zip(shares, dealt, strict=True)
+        )
+        if not in_place:
+            if old_logprobs:
+                self.annotate(batch, "old_logprobs")
+            shares = [[sequences_of(own)] for own in dealt]
+        rewards = [[s.reward for s in dealt[own.data_rank] if own.reports] for own in self._ranks]
+        given = list(zip(self._by_rank(shares), rewards, strict=True))
+        calls = self.group.scatter(Actor.advantages, given, kl_coef, old_logprobs and in_place)
+        self.group.wait(calls)
+        for data_rank, samples in enumerate(dealt):
+            call = calls[self._reporters[data_rank]]
+            for sample, mean in zip(samples, call.value, strict=True):
                 sample.advantage, sample.parts = mean, (call.part,)
 
     def learn(
@@ -95,3 +115,7 @@ class BatchDispatcher(Generic[W_co]):
 
     def _by_rank(self, shares: packing.Shares) -> list[packing.Share]:
         return [packing.Share(shares[own.data_rank]) for own in self._ranks]
+
+
+def _sequence_ids(batch: Batch) -> list[SequenceId]:
+    return [(*sample.id, number) for sample in batch for number in range(len(sample.sizes))]

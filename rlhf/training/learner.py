@@ -12,7 +12,7 @@ from rlhf.algorithms.algorithm import Algorithm
 from rlhf.algorithms.objective import LIKE_LOSS
 from rlhf.algorithms.schedule import lr_factor
 from rlhf.checkpoints.progress import Progress
-from rlhf.config.schema import Config
+from rlhf.config.schema import Config, RunConfig
 from rlhf.errors import RunError
 from rlhf.samples import Batch, by_group
 from rlhf.training.dispatcher import BatchDispatcher
@@ -46,6 +46,12 @@ class Learner:
         self.off_policy = False
         """Whether the last update had samples from weights older than the actor's."""
         self._progress, self._calls = progress, actor.group.cluster.calls
+        known_loop = config.run.loop == RunConfig().loop
+        self._fuses = known_loop and algorithm.needs_old_logprobs and algorithm.reads_tokens
+        """Whether old log-probs wait for the advantages, which saves a call to every rank.
+
+        Another loop may copy samples, or update the weights, between the two.
+        """
         self._given: Batch = []
         self._peaks: dict[str, float] = {}
         self._skipped = dict.fromkeys(self.updates, 0)
@@ -74,7 +80,7 @@ class Learner:
             self.actor.annotate(batch, "reference_logprobs", adapters=False)
         if self.critic:
             self.critic.annotate(batch, "old_values")
-        if self.algorithm.needs_old_logprobs:
+        if self.algorithm.needs_old_logprobs and not self._fuses:
             self.actor.annotate(batch, "old_logprobs")
 
     def advantages(self, batch: Batch) -> None:
@@ -86,7 +92,7 @@ class Learner:
                 for sample, advantage in zip(group, found, strict=True):
                     sample.advantage = advantage
         elif any(sample.live for sample in batch):
-            self.actor.advantages(batch, self.kl_coef, self.algorithm.by_group)
+            self.actor.advantages(batch, self.kl_coef, self.algorithm.by_group, self._fuses)
 
     def learn(self, batch: Batch) -> None:
         if self.algorithm.paired:
@@ -106,6 +112,8 @@ class Learner:
         for batch in batches:
             if batch := [sample for sample in batch if sample.live]:
                 self.annotate(batch)
+                if self._fuses:
+                    self.actor.annotate(batch, "old_logprobs")
                 sums += self.actor.measure(batch, self.kl_coef)
                 live += [sample.live for sample in batch]
         return self._means(sums, live) if live else {}

@@ -23,7 +23,7 @@ from rlhf.models.mapping import TensorSpec
 from rlhf.payloads import fetch
 from rlhf.planning.plan import Plan
 from rlhf.runtime.host import WorkerInfo, stores_part
-from rlhf.samples import Part, Payload, Sample, live_fields, sequences_of
+from rlhf.samples import Part, Payload, live_fields
 from rlhf.sync.sender import Sender
 from rlhf.training.backends import MicroBatch, ModelSpec, Outputs
 from rlhf.training.packing import Share
@@ -148,19 +148,27 @@ class Actor(Trained, Sender):
         return actor_objective(self.algorithm, outputs[0], entropy, data, kl_coef)
 
     @stores_part
-    def advantages(self, samples: tuple[Sample, ...], kl_coef: float) -> tuple[list[float], Part]:
-        """Compute an advantage for each live token. Gives each sample's mean.
+    def advantages(
+        self, given: tuple[Share, list[float]], kl_coef: float, old_logprobs: bool
+    ) -> tuple[list[float], Part]:
+        """Compute an advantage for each live token of whole samples, `given` with their rewards.
 
-        The new part holds the whole payloads, so that every later pass reads only that.
-        A sample's sequences count as one, in their order. Whitening is over all ranks' samples.
+        Gives each sample's mean. The new part holds the whole payloads, so that every later pass
+        reads only that. A sample's sequences count as one. Whitening is over all ranks' samples.
         """
-        sequences = sequences_of(list(samples))
+        (share, scores), old = given, Part()
+        if old_logprobs:  # Other roles' passes may still be running, so it reads none of theirs.
+            unannotated = Share([s._replace(parts=s.parts[:1]) for s in own] for own in share)
+            old = self.compute(unannotated, "old_logprobs")
+        sequences = list(itertools.chain(*share)) if self.backend.coordinates.reports else []
         with self.failing_together():
             payloads = fetch(sequences)
-        unread = iter(payloads)
-        joined = [_joined(list(itertools.islice(unread, len(s.sizes)))) for s in samples]
+        for sequence, payload in zip(sequences, payloads, strict=True):
+            payload.update(old.get(sequence.id, {}))
+        starts = [number for number, sequence in enumerate(sequences) if not sequence.id[2]]
+        joined = [_joined(payloads[a:b]) for a, b in itertools.pairwise([*starts, len(payloads)])]
         arrays = [{name: torch.from_numpy(a).double() for name, a in j.items()} for j in joined]
-        groups, scores = [s.group for s in samples], [s.reward for s in samples]
+        groups = [sequences[start].id[0] for start in starts]
         with self.failing_together():  # It runs the user's estimator.
             found = self.algorithm.token_advantages(groups, scores, arrays, kl_coef)
         found = self.algorithm.whitened(found, self.sum_over_ranks)
@@ -168,7 +176,7 @@ class Actor(Trained, Sender):
         flat = {name: torch.cat([own[name] for own in found]).float().numpy() for name in names}
         means = [float(own["advantages"].mean().nan_to_num()) for own in found]
         added = split_part(sequences, flat)
-        return means, {s.id: old | added[s.id] for s, old in zip(sequences, payloads, strict=True)}
+        return means, {s.id: own | added[s.id] for s, own in zip(sequences, payloads, strict=True)}
 
     def tensors(self) -> dict[str, TensorSpec]:
         return self.backend.mapping.tensors

@@ -66,12 +66,17 @@ class Worker(Swappable):
 
     @stores_part
     def annotate(self, share: Share, field: Annotation, adapters: bool) -> tuple[float, Part]:
-        """Compute log-probs, or the critic's values, as a new part. Gives `peak_gib`."""
+        """Store what `compute` gives, as a new part. Gives `peak_gib`."""
+        part = self.compute(share, field, adapters)
+        return self.peak_gib(), part
+
+    def compute(self, share: Share, field: Annotation, adapters: bool = True) -> Part:
+        """Log-probs, or the critic's values. Only a rank that reports has any."""
         outputs = self.backend.forward(self.micro_batches(share), adapters)
         if not self.backend.coordinates.reports:
-            return self.peak_gib(), {}
+            return {}
         flat = torch.cat([first for first, *_ in outputs]).cpu().numpy()
-        return self.peak_gib(), split_part(list(itertools.chain(*share)), {field: flat})
+        return split_part(list(itertools.chain(*share)), {field: flat})
 
     def micro_batches(self, share: Share) -> list[MicroBatch]:
         with self.failing_together():

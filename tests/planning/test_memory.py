@@ -12,7 +12,9 @@ from rlhf.errors import InputError
 from rlhf.models import Source
 from rlhf.models.logits import LogitRule
 from rlhf.planning import footprint, plan_view
-from rlhf.planning.nodes import GIB
+from rlhf.planning.nodes import GIB, Node
+from rlhf.samples import Sequence, Size
+from rlhf.training import packing
 from rlhf.training.backends.hf import inputs, lora
 from rlhf.training.backends.hf.network import Policy
 
@@ -153,3 +155,11 @@ def test_the_estimate_covers_what_an_h100_measured(
     estimates = plan("1x1x80", settings, model).memory.role_bytes
     for role, mib in measured_mib.items():
         assert mib <= estimates[role] / 2**20 < 1.15 * mib, role
+
+
+@pytest.mark.parametrize("prompt", [40, 1000, 1500])
+def test_on_a_cpu_a_long_prompt_is_computed_once_for_its_group(prompt):
+    sizes = f"data.max_prompt_tokens={prompt} rollout.samples_per_prompt=16"
+    made = plan([Node("a", "a", 4, 0)], f"{sizes} rollout.max_new_tokens=4", SMALL)
+    group = [Sequence((0, index, 0), Size(prompt, 4, 4, 0), 0, 4, ()) for index in range(16)]
+    assert len(packing.cut(group, made.memory.micro_batch_tokens, packed=True)) == 1

@@ -185,3 +185,20 @@ def test_a_replica_larger_than_a_node_takes_equal_shares_of_several():
     named = plan("3x2x80", "rollout.tensor_parallel=4 placement=split rollout.bundles=[5,0,1,3]")
     assert named.layout.parts(named.layout.replicas[0]) == [[5, 0], [1, 3]]
     assert named.layout.trainers["actor"] == [2, 4] and named.transports == ["nccl"]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("rollout.quantization=fp8 rollout.engine=sglang", "this run has sglang on GPUs"),
+        ("rollout.speculative_tokens=2 cluster.gpus=0 rollout.engine=vllm", "has vllm on CPUs"),
+        ("rollout.quantization=fp8 algorithm=sft", "this run has no engine"),
+        ("rollout.quantization=fp8 algorithm.importance_cap=null", "importance_cap=2"),
+        ("rollout.quantization=fp8 model.dtype=fp32", "starts from bf16"),
+        ("rollout.quantization=fp8 rollout.engine_args.quantization=awq", "unset one"),
+        ("rollout.speculative_tokens=2 rollout.engine_args.worker_cls=own.Worker", "unset one"),
+    ],
+)
+def test_fp8_and_speculation_are_refused_where_they_would_not_hold(overrides, message):
+    with pytest.raises(InputError, match=message):
+        plan("1x1x80", overrides, SMALL)

@@ -7,6 +7,7 @@ import tiny
 import torch
 from harness import PLUGINS, QUESTIONS
 
+from rlhf import loop
 from rlhf.data import locate
 
 RECORD = [
@@ -20,6 +21,8 @@ RECORD = [
 ]
 STREAM = "placement=split actor.micro_batch_tokens=40"
 CONTEXTS = f"rollout.episode={PLUGINS}/episodes.py:with_summaries"
+TWO_RANKS = "actor.ranks=2 actor.micro_batch_tokens=50"
+OWN_LOOP = f"run.loop={loop.__file__}:train"
 SMALL_BUCKETS = "actor.deepspeed.zero_optimization.reduce_bucket_size=35000"
 
 
@@ -135,6 +138,31 @@ def test_ppo_with_tool_output_and_several_contexts(train, tiny_model, other_mode
         )
         assert plain.relative_error(record["actor"], actor) < 1e-5
         assert plain.relative_error(record["critic"], critic) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        f"algorithm=ppo {CONTEXTS}",
+        pytest.param(f"algorithm=ppo {TWO_RANKS}", marks=pytest.mark.slow),
+        pytest.param(f"algorithm.kl_in=reward {CONTEXTS} {TWO_RANKS}", marks=pytest.mark.long),
+        pytest.param(
+            "algorithm=ppo actor.backend=fsdp actor.ranks=2 actor.sequence_parallel=2",
+            marks=pytest.mark.long,
+        ),
+    ],
+)
+def test_old_logprobs_may_share_a_call_with_the_advantages(train, other_model, settings):
+    """The standard loop lets them. The same loop under another name, as above, does not."""
+    common = *settings.split(), "algorithm.kl_coef=0.1", f"reference.path={other_model}"
+    shared = train(*common, "run.keep_checkpoints=0")
+    apart = train(*common, "run.keep_checkpoints=0", OWN_LOOP, folder="apart")
+    for name in ("actor/loss", "actor/grad_norm", "actor/kl"):
+        expected = pytest.approx([row[name] for row in apart.steps], rel=1e-4, abs=1e-7)
+        assert [row[name] for row in shared.steps] == expected
+    if "algorithm=ppo" in settings:
+        timelines = [(run.folder / "timeline.jsonl").read_text() for run in (shared, apart)]
+        assert ['"actor", "annotate"' in text for text in timelines] == [False, True]
 
 
 def _runs(mask):
