@@ -129,7 +129,7 @@ def test_in_bf16_buffers_and_fp32_vectors_pass_the_proof_unrounded(train, tmp_pa
 @pytest.mark.parametrize("blank", [False, True])
 def test_smolvlm_learns_the_background_only_if_it_sees_it(tmp_path, blank):
     rows = nodes.train(
-        tmp_path, "recipe=vision", f"args.blank={blank}", "run.keep_checkpoints=0"
+        tmp_path, "recipe=vision", f"args.blank={blank}", "run.steps=5", "run.keep_checkpoints=0"
     ).metrics
     first, last = rows[0]["val/reward"], rows[-1]["val/reward"]
     assert last <= 1 / 4 if blank else first <= 0.55 and last >= 0.9
