@@ -82,7 +82,7 @@ def check_generation(config: Config, shape: Shape, engine: str, cuda: bool, repl
         if not (value := getattr(rollout, key)):
             continue
         if engine != "vllm" or not cuda:
-            found = "no engine" if engine == "none" else f"{engine} on {'GPUs' if cuda else 'CPUs'}"
+            found = f"{engine} on {'GPUs' if cuda else 'CPUs'}"
             raise InputError(f"rollout.{key}={value} needs vllm on GPUs, and this run has {found}")
         if clash := [name for name in arguments if name in rollout.engine_args]:
             raise InputError(f"rollout.{key} replaces rollout.engine_args.{clash[0]}: unset one")

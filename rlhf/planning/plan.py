@@ -90,7 +90,8 @@ def _plan(config: Config, nodes: list[Node], shapes: dict[str, Shape]) -> Plan:
     memory = memory_model.choose(footprint, layout)
     overlap = bool(layout.replicas) and _overlap(config, layout, memory, cuda)
     replays = needs.replays_routes(config, shapes["actor"], engine, cuda) and "actor" in roles
-    needs.check_generation(config, shapes["actor"], engine, cuda, replays)
+    if layout.replicas:
+        needs.check_generation(config, shapes["actor"], engine, cuda, replays)
     notes = needs.notes(shapes, replays) if "actor" in roles else []
     notes += [ParallelDims.of(config.actor, ranks["actor"]).describe()] if on_megatron else []
     return Plan(

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from planned import FOURTEEN, HUGE, LARGE, MEDIUM, SEVEN, plan
+from planned import FOURTEEN, HUGE, LARGE, MEDIUM, SEVEN, SMALL, plan
 
 from rlhf.errors import InputError
 from rlhf.models import Source

@@ -192,7 +192,6 @@ def test_a_replica_larger_than_a_node_takes_equal_shares_of_several():
     [
         ("rollout.quantization=fp8 rollout.engine=sglang", "this run has sglang on GPUs"),
         ("rollout.speculative_tokens=2 cluster.gpus=0 rollout.engine=vllm", "has vllm on CPUs"),
-        ("rollout.quantization=fp8 algorithm=sft", "this run has no engine"),
         ("rollout.quantization=fp8 algorithm.importance_cap=null", "importance_cap=2"),
         ("rollout.quantization=fp8 model.dtype=fp32", "starts from bf16"),
         ("rollout.quantization=fp8 rollout.engine_args.quantization=awq", "unset one"),
