@@ -45,6 +45,9 @@ def test_a_command_passes_every_check(page, arguments, tiny_model, tmp_path, mon
         Path(name).write_text(code)
     seer = "recipe=vision" in arguments and families.save(tmp_path / "seer", "idefics3")
     dry = [f"model.path={seer or tiny_model}", "run.dry=true", "cluster.describe=2x8x80"]
+    if seer:  # vLLM takes tiles only at the size of the tiny tower.
+        tiles = "size.longest_edge=64", "max_image_size.longest_edge=64", "image_seq_len=1"
+        dry += [f"model.processor_args.{setting}" for setting in tiles]
     assert main([*shlex.split(arguments), *dry]) == 0, capsys.readouterr().err
 
 
