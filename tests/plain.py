@@ -81,7 +81,10 @@ def grpo(model, reference, samples, temperature=1.0, kl=0.0, entropy=0.0, per_sa
             statistics.stdev(rewards) + 1e-6
         )
         logprobs, entropies = score(model, sample, temperature)
-        loss = -advantage * (logprobs - logprobs.detach()).exp() - entropy * entropies
+        loss = -advantage * (logprobs - logprobs.detach()).exp()
+        if "sampled_at" in sample:  # Its log-probs under older weights.
+            loss = loss * (logprobs.detach() - sample["sampled_at"]).exp().clamp(max=2)
+        loss = loss - entropy * entropies
         if kl:
             gap = score(reference, sample, temperature)[0].detach() - logprobs
             loss = loss + kl * (gap.exp() - gap - 1).clamp(max=10)

@@ -48,7 +48,8 @@ _REASONS = {
     r"min_lr|num_cycles": "a schedule falls once, to 0",
     r"lora|(target|exclude)_modules": "model.lora_rank and model.lora_alpha are LoRA's only keys",
     r"val_kwargs\.do_sample": "eval.temperature decides: 0 is greedy",
-    r"rollout\.(max_|enable_|enforce_eager|engine_kwargs|cudagraph|disable_log|quantization)": (
+    r"rollout\.quantization": "set rollout.quantization=fp8, with algorithm.importance_cap",
+    r"rollout\.(max_|enable_|enforce_eager|engine_kwargs|cudagraph|disable_log)": (
         "the engine's own option: if it is still needed, put it in rollout.engine_args"
     ),
     r"rollout\.(mode|load_format|layered_summon|checkpoint_engine|update_weights|tensor_model)": (

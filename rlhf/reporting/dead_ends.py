@@ -48,8 +48,8 @@ def _gap_growth(first: list[float], latest: list[float]) -> str | None:
     return (
         f"The gap between the engine's and the trainer's log-probs grew from {fmean(first):.3g} "
         f"to {fmean(latest):.3g}: the replies no longer come from the policy that is trained. "
-        "Lower rollout.max_staleness or actor.lr, keep algorithm.importance_cap set, and take "
-        "any quantisation out of rollout.engine_args."
+        "Lower rollout.max_staleness or actor.lr, keep algorithm.importance_cap set, and do not "
+        "quantise the engine."
     )
 
 

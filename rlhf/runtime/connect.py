@@ -22,7 +22,7 @@ def prepare(address: str | None) -> None:
     """Set what Ray and transformers read when they are imported."""
     defaults = QUIET | {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
     defaults |= {"TOKENIZERS_PARALLELISM": "true", "RAY_IGNORE_UNHANDLED_ERRORS": "1"}
-    # Ray's statistics of this process are a fifth of what a call costs it.
+    # Ray would record statistics of every call that this process makes.
     defaults |= {"RAY_event_stats": "0", "RAY_enable_metrics_collection": "0"}
     if _address(address) is None:
         defaults |= {

@@ -43,7 +43,8 @@ def test_replies_have_the_models_distribution(train, model, settings):
     log = (result.folder / "logs/rollout-0.log").read_text()
     assert ("leaves scheduling to vLLM" in log) == ("speculative" in settings)
     exact, gaps, surprises, variance = plain.load(model), [], 0, 0
-    for sample in (s for step in (1, 2) for s in torch.load(result.folder / f"step-{step}.pt")):
+    records = [torch.load(result.folder / f"step-{step}.pt") for step in (1, 2)]
+    for sample in records[0]["samples"] + records[1]["samples"]:
         ids, live = torch.tensor(sample["ids"]), torch.tensor(sample["mask"])
         with torch.no_grad():
             expected = (exact(ids[None]).logits[0, :-1][live[1:]] / TEMPERATURE).log_softmax(-1)

@@ -87,14 +87,19 @@ def gradients(run):
 
 
 def replies(run):
-    """Each step's samples, with the engine's log-probs."""
+    """Each step's samples with the engine's log-probs, the weights before it, and its gradient."""
     for step in run.steps():
         samples = [sample for batch in run.rollout.batches(step) for sample in batch]
-        payloads = fetch(sequences_of(samples))
-        record = [tokens(own) | {"logprobs": own["rollout_logprobs"].tolist()} for own in payloads]
-        torch.save(record, f"{run.config.run.dir}/step-{step}.pt")
+        described = [
+            {"id": sample.id, "reward": sample.reward, "trained": True, **tokens(payload)}
+            | {"logprobs": payload["rollout_logprobs"].tolist()}
+            for sample, payload in zip(samples, fetch(sequences_of(samples)), strict=True)
+        ]
+        record = {"samples": described, "weights": run.actor.wait(run.actor.call(masters))[0]}
         run.learn(run.advantages(samples))
         run.update()
+        record["actor"] = run.actor.wait(run.actor.call(moments))[0]
+        torch.save(record, f"{run.config.run.dir}/step-{step}.pt")
         run.sync()
 
 
