@@ -134,9 +134,8 @@ class Player:
         prompt, clock = transcript.prompt, transcript.clock
         longest = len(prompt.ids) + self.config.rollout.max_new_tokens
         async with self._process(transcript) as process:
-            process.on_question = transcript.request
             transcript.contexts = await process.call(
-                clock, "episode", prompt, longest, transcript.stream
+                clock, "episode", prompt, longest, transcript.stream, answer=transcript.request
             )
 
     async def _agent(self, transcript: Transcript) -> None:

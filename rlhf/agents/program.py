@@ -14,7 +14,7 @@ import numpy as np
 from rlhf.agents import episodes, tools
 from rlhf.config.schema import RolloutConfig
 from rlhf.plugins import load_function, with_args
-from rlhf.processes.worker import Failure, Worker
+from rlhf.processes.worker import Child, Failure
 from rlhf.samples import Prompt, Trajectory
 
 
@@ -31,7 +31,7 @@ class UserCode:
         np.random.seed(random.getrandbits(32))
 
     def episode(self, prompt: Prompt, max_length: int, stream: tuple[int, ...]) -> list[Trajectory]:
-        ask = Worker.current.ask
+        ask = Child.current.ask
         generate = episodes.Generate(self._tokenizer, max_length, ask, stream, self._turn_tokens)
         played = episodes.checked(_run(self._main, prompt, generate))
         names = [field.name for field in dataclasses.fields(Trajectory)]
@@ -49,7 +49,7 @@ class UserCode:
         return str(_run(self._tools[name], **arguments))
 
     def reset(self, prompt: Prompt) -> str | None:
-        self._environment, Worker.current.awake = self._main(prompt), True
+        self._environment, Child.current.awake = self._main(prompt), True
         first = _run(getattr(self._environment, "reset", lambda: None))
         if not isinstance(first, str | None):
             raise Failure("invalid", f"reset returned {first!r:.100}; expected a text or None")
@@ -63,7 +63,7 @@ class UserCode:
         raise Failure("invalid", f"step returned {returned!r:.100}; expected {expected}")
 
     def close(self) -> None:
-        environment, self._environment, Worker.current.awake = self._environment, None, False
+        environment, self._environment, Child.current.awake = self._environment, None, False
         _run(getattr(environment, "close", lambda: None))
 
 
@@ -80,7 +80,7 @@ def load_main(config: RolloutConfig, args: dict[str, Any]) -> Any:
 
 
 def _run(function: Any, /, *args: Any, **keywords: Any) -> Any:
-    return Worker.current.finish(function(*args, **keywords))
+    return Child.current.finish(function(*args, **keywords))
 
 
 def _plain(value: Any) -> Any:

@@ -41,7 +41,7 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
-def _read(source: str, rest: list[str]) -> command.Launch:
+def _read(source: str, rest: list[str]) -> command.VerlCommand:
     if {"-o", "--output"}.intersection(rest):
         raise InputError("Put -o FILE first: all that follows the script or command is its own")
     if source in ("bash", "sh") and rest:

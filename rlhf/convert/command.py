@@ -16,7 +16,7 @@ _OPTION = re.compile(r"\+{0,2}([A-Za-z_][\w.@/-]*)=(.*)", re.S)
 
 
 @dataclass
-class Launch:
+class VerlCommand:
     options: dict[str, str]
     """Each verl key with its text. The last mention wins, as in Hydra."""
     dropped: dict[str, str] = field(default_factory=dict)
@@ -25,10 +25,10 @@ class Launch:
     """The environment variables that the script read."""
 
 
-def from_words(words: list[str]) -> Launch:
+def from_words(words: list[str]) -> VerlCommand:
     """`words` are a whole command, or only its options."""
     entry = next((i for i, word in enumerate(words) if is_entry(word)), -1)
-    launch, rest = Launch({}), iter(words[entry + 1 :])
+    launch, rest = VerlCommand({}), iter(words[entry + 1 :])
     for word in rest:
         if option := _OPTION.fullmatch(word):
             launch.options.pop(option[1], None)
@@ -55,7 +55,7 @@ def from_words(words: list[str]) -> Launch:
     return launch
 
 
-def from_script(script: str, environment: Mapping[str, str], arguments: list[str]) -> Launch:
+def from_script(script: str, environment: Mapping[str, str], arguments: list[str]) -> VerlCommand:
     """Options among `arguments` win, even if the script does not pass "$@" on."""
     reader = Reader(script, environment, arguments)
     commands = [(line, words) for line, words in reader.commands if words[0] != "echo"]

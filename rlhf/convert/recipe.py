@@ -13,7 +13,7 @@ from rlhf.config import keys
 from rlhf.config.compose import compose
 from rlhf.config.schema import Config
 from rlhf.convert import algorithm, dropped, setup
-from rlhf.convert.command import Launch
+from rlhf.convert.command import VerlCommand
 from rlhf.convert.draft import Draft
 from rlhf.convert.options import Options
 from rlhf.errors import InputError
@@ -51,7 +51,7 @@ class Conversion:
         )
 
 
-def convert(launch: Launch) -> Conversion:
+def convert(launch: VerlCommand) -> Conversion:
     draft = Draft(Options(launch.options))
     algorithm.translate(draft)
     setup.translate(draft)

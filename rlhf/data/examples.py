@@ -20,7 +20,7 @@ from rlhf.data.render import Renderer, as_messages
 from rlhf.data.replies import Replies, ReplyBuilder, is_reply
 from rlhf.data.rows import Prompts, Rows
 from rlhf.data.table import Row, Table
-from rlhf.data.turns import Marked, Marker, Options
+from rlhf.data.turns import Marked, Marker, TemplateOptions
 from rlhf.errors import InputError
 from rlhf.samples import Messages, Prompt
 
@@ -134,7 +134,7 @@ class ExampleRows(Rows):
                 "already. Set data.raw=true"
             )
 
-    def _options(self, row: Row) -> Options:
+    def _options(self, row: Row) -> TemplateOptions:
         cells = {name: row[column] for name, column in self._given.items()}
         for name, cell in cells.items():
             cells[name] = (
@@ -145,7 +145,7 @@ class ExampleRows(Rows):
         return options | ({"tools": cells["tools"]} if cells.get("tools") else {})
 
     def _marked(
-        self, prompt: str | Messages, replies: Replies, options: Options
+        self, prompt: str | Messages, replies: Replies, options: TemplateOptions
     ) -> list[list[Marked]]:
         marker = self._markers[replies.plain]
         if self._scores:

@@ -13,7 +13,7 @@ from rlhf.data.replies import SAID_BESIDE, is_reply
 from rlhf.errors import InputError
 from rlhf.samples import Messages
 
-Options = dict[str, Any]
+TemplateOptions = dict[str, Any]
 """What a row passes to the chat template, such as its `tools`."""
 
 
@@ -34,7 +34,7 @@ class Marker:
     """The token that a sequence classifier skips at the end of its input."""
 
     def replies(
-        self, prompt: str | Messages, reply: Messages, whole: bool, options: Options
+        self, prompt: str | Messages, reply: Messages, whole: bool, options: TemplateOptions
     ) -> list[Marked]:
         """Mark assistant turns with their end tokens, each after the context that RL would give it.
 
@@ -64,7 +64,7 @@ class Marker:
         return [Marked(np.array([*ids, 0], np.int32), mask, max(min(start, len(ids)), 1))]
 
     def _tokens(
-        self, prompt: str | Messages, reply: Messages, options: Options, split: bool = True
+        self, prompt: str | Messages, reply: Messages, options: TemplateOptions, split: bool = True
     ) -> tuple[list[int], int]:
         """The tokens of both, and how many of them are the prompt's."""
         renderer = self.renderer
@@ -75,7 +75,7 @@ class Marker:
                 prompt = prompt if isinstance(prompt, str) else parsed[: len(prompt)]
                 reply = parsed[-len(reply) :]
         before = renderer.text(prompt, **options)
-        bare: Options = options | {"tools": None}
+        bare: TemplateOptions = options | {"tools": None}
         if "tools" in options and before == renderer.text(prompt, **bare):
             raise InputError(
                 "the chat template does not show the row's tools. Set data.chat_template, or "

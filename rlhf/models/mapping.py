@@ -38,7 +38,7 @@ class TensorSpec(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Group:
+class TensorGroup:
     """Tensors in memory, and the checkpoint's tensors that are made of them. Mostly one of each."""
 
     held: dict[str, str]
@@ -83,7 +83,7 @@ class Mapping:
         }
         """The checkpoint's other tensors, such as a head that predicts several tokens."""
 
-    def to_source(self, group: Group, tensors: list[Tensor]) -> Iterator[tuple[str, Tensor]]:
+    def to_source(self, group: TensorGroup, tensors: list[Tensor]) -> Iterator[tuple[str, Tensor]]:
         """The checkpoint's tensors, from the whole ones that `group.held` names.
 
         Engines keep decay rates and routers in fp32, where the trainer may have rounded them. So in
@@ -100,7 +100,7 @@ class Mapping:
         for group in self.groups:
             yield from self.to_source(group, list(map(whole, group.held.values())))
 
-    def converted(self, group: Group, tensors: list[Tensor]) -> Iterator[tuple[str, Tensor]]:
+    def converted(self, group: TensorGroup, tensors: list[Tensor]) -> Iterator[tuple[str, Tensor]]:
         """Only the names and the layout change."""
         if group.converted:
             found = self._revert(dict(zip(group.held, tensors, strict=True)))
@@ -121,7 +121,7 @@ class Mapping:
                 with safe_open(file, "pt") as opened:
                     yield from ((name, opened.get_tensor(name)) for name in own)
 
-    def _group(self, model: Any) -> list[Group]:
+    def _group(self, model: Any) -> list[TensorGroup]:
         """Tensors that the checkpoint has fused are found by converting their layer's together."""
         owners = {id(parameter): name for name, parameter in model.named_parameters()}
         held = {n: owners.get(id(t), n) for n, t in model.state_dict(keep_vars=True).items()}
@@ -137,7 +137,7 @@ class Mapping:
             groups.append(group)
         return groups
 
-    def _find(self, held: dict[str, str]) -> Group | None:
+    def _find(self, held: dict[str, str]) -> TensorGroup | None:
         tensors, prefix = {n: self._state[n] for n in held}, f"{self._skeleton.base_model_prefix}."
         try:
             reverted = self._revert(tensors)
@@ -152,7 +152,7 @@ class Mapping:
             }
             if len(stored) == len(candidate):
                 same = list(map(id, candidate.values())) == list(map(id, tensors.values()))
-                return Group(held, stored, not same)
+                return TensorGroup(held, stored, not same)
         return None
 
     def _revert(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

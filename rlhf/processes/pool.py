@@ -20,6 +20,7 @@ from rlhf.processes.worker import ASKED, OVERLAPPING, Failure
 
 _START_LIMIT_S = 600
 _STUCK_S = 60
+Answerer = Callable[..., asyncio.Future[Any]]
 
 
 class Clock:
@@ -70,8 +71,7 @@ class Process:
         self.greeting = self._expect()[1]
         self.sound = True
         """Whether it may take further work. It may not once a call has run out of time."""
-        self.on_question: Callable[..., asyncio.Future[Any]] | None = None
-        """Answers what the program asks by `worker.ask`."""
+        self._answerer: Answerer | None = None
         self._listener = asyncio.create_task(self._listen(channel))
 
     @property
@@ -103,8 +103,15 @@ class Process:
             await self.kill()
         raise clock.failure(getattr(reply.result(), "where", ""))
 
-    async def call(self, clock: Clock, method: str, *args: Any) -> Any:
-        return await self.result(self.submit(method, *args), clock)
+    async def call(
+        self, clock: Clock, method: str, *args: Any, answer: Answerer | None = None
+    ) -> Any:
+        """While it lasts, `answer` gets what the program asks by `Child.ask`."""
+        self._answerer = answer
+        try:
+            return await self.result(self.submit(method, *args), clock)
+        finally:
+            self._answerer = None
 
     async def kill(self) -> None:
         """End the process, and all that it started."""
@@ -133,8 +140,8 @@ class Process:
             failed = done.cancelled() or done.exception()
             self._send(number, ASKED, Failure("raised", "no answer") if failed else done.result())
 
-        if self.on_question:
-            self.on_question(*question).add_done_callback(send)
+        if self._answerer:
+            self._answerer(*question).add_done_callback(send)
 
     def _ending(self) -> Failure:
         code = self._ended.result()
@@ -268,7 +275,6 @@ class ProcessPool:
         try:
             yield process
         finally:
-            process.on_question = None
             if await self._reusable(process, kind):
                 self._idle.append(process)
             else:

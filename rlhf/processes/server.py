@@ -20,7 +20,7 @@ from typing import Any, NoReturn
 import psutil
 
 from rlhf.processes import keeper
-from rlhf.processes.worker import OVERLAPPING, Worker
+from rlhf.processes.worker import OVERLAPPING, Child
 
 _UNFORKABLE = 75
 
@@ -98,7 +98,7 @@ def _work(channel: int, build: Callable[[], Any], overlapping: bool) -> NoReturn
             sys.modules["numpy.random"].seed()
         if "torch" in sys.modules:
             sys.modules["torch"].seed()
-        Worker(Connection(channel), build).serve(overlapping)
+        Child(Connection(channel), build).serve(overlapping)
     finally:
         os._exit(0)
 

@@ -49,11 +49,11 @@ def describe(error: BaseException) -> Failure:
     return Failure(cause, f"raised {type(error).__name__}: {error!s:.1000}", ", then ".join(places))
 
 
-class Worker:
-    current: "Worker"
+class Child:
+    current: "Child"
 
     def __init__(self, channel: Connection, build: Callable[[], Any]) -> None:
-        Worker.current, self._channel = self, channel
+        Child.current, self._channel = self, channel
         self._loop = asyncio.new_event_loop()
         self._numbers = itertools.count()
         self._answers: dict[int, asyncio.Future[Any]] = {}
@@ -114,7 +114,7 @@ class Worker:
             self._loop.remove_reader(self._channel)
 
     async def ask(self, *question: Any) -> Any:
-        """Put a question to the parent's `Process.on_question`."""
+        """Put a question to the `answer` of the parent's `Process.call`."""
         number = next(self._numbers)
         answer = self._answers[number] = self._loop.create_future()
         self._loop.add_reader(self._channel, self._take_in)

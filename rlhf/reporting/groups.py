@@ -13,7 +13,7 @@ SHOWN_TURNS = 12
 
 
 @dataclass
-class Group:
+class ShownGroup:
     prompt: str
     note: str
     """Its row and its answer."""
@@ -23,7 +23,7 @@ class Group:
     images: list[str]
 
 
-def pick_groups(samples: list[Record]) -> list[Group]:
+def pick_groups(samples: list[Record]) -> list[ShownGroup]:
     """Those whose rewards differ most, for they teach the most. Then the worst."""
     groups: dict[Any, list[Record]] = {}
     for sample in samples:
@@ -37,7 +37,7 @@ def _reward(sample: Record) -> float:
     return sample.get("reward") or 0.0
 
 
-def _shown(group: list[Record]) -> Group:
+def _shown(group: list[Record]) -> ShownGroup:
     half = SHOWN_REPLIES // 2
     chosen = group if len(group) <= SHOWN_REPLIES else group[:half] + group[-half:]
     replies = [
@@ -49,7 +49,7 @@ def _shown(group: list[Record]) -> Group:
     if first.get("answer") is not None:
         note += f" · answer: {_excerpt(first['answer'])}"
     images = [url for sample in group for url in sample.get("images", ())]
-    return Group(_excerpt(first.get("prompt", "")), note, len(group), replies, images)
+    return ShownGroup(_excerpt(first.get("prompt", "")), note, len(group), replies, images)
 
 
 def _turns(sample: Record) -> list[Record]:

@@ -9,7 +9,7 @@ import jinja2
 from markupsafe import Markup
 
 from rlhf.reporting.curves import Curve, chart
-from rlhf.reporting.groups import Group, pick_groups
+from rlhf.reporting.groups import ShownGroup, pick_groups
 from rlhf.reporting.loggers import flattened
 from rlhf.reporting.records import Metrics, Record, replacing
 from rlhf.reporting.text import duration, number, printable
@@ -66,8 +66,8 @@ class Report:
         self._steps, self._step = steps, 0
         self._config = dict(flattened(config))
         self._curves: dict[str, Curve] = defaultdict(Curve)
-        self._groups: dict[int, list[Group]] = {}
-        self._replies: dict[int, list[Group]] = {}
+        self._groups: dict[int, list[ShownGroup]] = {}
+        self._replies: dict[int, list[ShownGroup]] = {}
         self._failures: dict[str, tuple[int, int, str]] = {}
         self._template = template("report.html")
 

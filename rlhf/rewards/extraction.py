@@ -78,7 +78,7 @@ _BARE_SUM = re.compile(r"\$?[\d.]+(?: ?[-+*] ?[\d.]+)+\$?")
 _FILLER = {"the", "final", "answer", "is", "it"}
 
 
-class Span(NamedTuple):
+class TextRange(NamedTuple):
     start: int
     end: int
     content: str
@@ -112,20 +112,20 @@ def marked_answer(solution: str) -> list[str] | None:
     return _after_last_mark(solution)
 
 
-def boxes(text: str) -> list[Span]:
+def boxes(text: str) -> list[TextRange]:
     r"""Each closed `\boxed{...}`; of nested ones, the inner."""
-    found: list[Span] = []
+    found: list[TextRange] = []
     opened: list[re.Match[str]] = []
     for match in _BOX.finditer(text):
         if match["bare"]:
-            found.append(Span(*match.span(), match["bare"].rstrip(".,")))
+            found.append(TextRange(*match.span(), match["bare"].rstrip(".,")))
         elif match["box"] or match[0] == "{":
             opened.append(match)
         elif match[0] == "}" and opened:
             box = opened.pop()
             if box["box"] and not (found and found[-1].start > box.start()):
                 found.append(
-                    Span(box.start(), match.end(), text[box.end() : match.start()].strip())
+                    TextRange(box.start(), match.end(), text[box.end() : match.start()].strip())
                 )
     return found
 
@@ -141,15 +141,17 @@ def words(text: str) -> list[re.Match[str]]:
     return [match for match in _WORD.finditer(text) if match["word"]]
 
 
-def _tags(text: str) -> list[Span]:
-    return [Span(*m.span(), m[1].strip()) for m in _TAGGED.finditer(text) if not is_blank(m[1])]
+def _tags(text: str) -> list[TextRange]:
+    return [
+        TextRange(*m.span(), m[1].strip()) for m in _TAGGED.finditer(text) if not is_blank(m[1])
+    ]
 
 
-def _tagged_answer(tag: Span) -> list[str]:
+def _tagged_answer(tag: TextRange) -> list[str]:
     return final_answers(tag.content)[0] or [tag.content]
 
 
-def _last_group(text: str, spans: list[Span]) -> list[Span]:
+def _last_group(text: str, spans: list[TextRange]) -> list[TextRange]:
     """The last span, with those that are offered beside it."""
     first = len(spans) - 1
     while first:
@@ -161,7 +163,7 @@ def _last_group(text: str, spans: list[Span]) -> list[Span]:
     return spans[first:]
 
 
-def _unboxed_rivals(text: str, box: Span) -> list[str]:
+def _unboxed_rivals(text: str, box: TextRange) -> list[str]:
     r"""The 17 of `\boxed{18} or 17`. Only whole numbers: `\boxed{1/3} or 0.33` is no hedge."""
     found = _RIVAL_BEFORE.search(text[: box.start][-60:]), _RIVAL_AFTER.match(text, box.end)
     return [rival[1] for rival in found if rival] if box.content.lstrip("-").isdigit() else []
@@ -235,7 +237,7 @@ def _conclusion(text: str) -> list[str]:
     return _committed(last, value) if value else []
 
 
-def _values(sentence: str) -> list[Span]:
+def _values(sentence: str) -> list[TextRange]:
     """The stretches of mathematics between a sentence's words."""
     edges = [0, *(edge for word in words(sentence) for edge in word.span()), len(sentence)]
     found = []
@@ -244,11 +246,11 @@ def _values(sentence: str) -> list[Span]:
         content = content.rstrip("*.,(/ ")
         if re.search(r"[\d$\\=π∞]", content):
             start = sentence.index(content, start)
-            found.append(Span(start, start + len(content), content))
+            found.append(TextRange(start, start + len(content), content))
     return found
 
 
-def _asserted(sentence: str, values: list[Span]) -> Span | None:
+def _asserted(sentence: str, values: list[TextRange]) -> TextRange | None:
     """The last value after a verb such as `is`, or the last equation. Conditions rank last."""
     for value in reversed(values):
         before = sentence[max(value.start - 60, 0) : value.start]
@@ -257,7 +259,7 @@ def _asserted(sentence: str, values: list[Span]) -> Span | None:
     return values[-1] if "=" in values[-1].content else None
 
 
-def _committed(sentence: str, value: Span) -> list[str]:
+def _committed(sentence: str, value: TextRange) -> list[str]:
     """The value, unless the words around it doubt it or change it, as `million` does."""
     before, after = sentence[: value.start], sentence[value.end :]
     has_rival = re.search(

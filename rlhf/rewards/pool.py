@@ -15,7 +15,7 @@ from rlhf.processes.worker import Failure
 from rlhf.rewards.results import Outcome, failures
 from rlhf.rewards.signatures import RewardCall, TrainerState
 from rlhf.rewards.specs import terms
-from rlhf.rewards.totals import Score, Term, add_up, fault
+from rlhf.rewards.totals import PartialScore, Score, add_up, fault
 
 if TYPE_CHECKING:  # Reward processes import this package, and need no NumPy.
     from rlhf.samples import Messages, Prompt
@@ -70,7 +70,7 @@ class RewardPool:
         prompt: Prompt,
         attempts: list[Attempt],
         state: TrainerState = _FIRST_STEP,
-        others: Sequence[Awaitable[list[Term]]] = (),
+        others: Sequence[Awaitable[list[PartialScore]]] = (),
     ) -> list[Score | None]:
         """One entry for each attempt: None if it has no score and `reward.on_error=skip`.
 
@@ -108,15 +108,15 @@ class RewardPool:
         prompt: Prompt,
         attempts: list[Attempt],
         state: TrainerState,
-        others: Sequence[Awaitable[list[Term]]] = (),
-    ) -> list[list[Term]]:
+        others: Sequence[Awaitable[list[PartialScore]]] = (),
+    ) -> list[list[PartialScore]]:
         """For each attempt, what each reward said."""
         own = (self._apply(index, prompt, attempts, state) for index in range(len(self._terms)))
         return [list(row) for row in zip(*await asyncio.gather(*own, *others), strict=True)]
 
     async def _apply(
         self, reward: int, prompt: Prompt, attempts: list[Attempt], state: TrainerState
-    ) -> list[Term]:
+    ) -> list[PartialScore]:
         if not self._styles:
             async with self._alone, self._pool.borrow() as process:
                 self._styles = self._styles or await process.call(self._clock(60), "styles")
@@ -144,7 +144,9 @@ class RewardPool:
             outcomes = await self._call_alone(calls)
         term = self._terms[reward]
         name = term.name if len(self._terms) > 1 else ""
-        return [Term(f"reward.function={term.spec}", name, term.weight, one) for one in outcomes]
+        return [
+            PartialScore(f"reward.function={term.spec}", name, term.weight, one) for one in outcomes
+        ]
 
     async def _call_alone(self, calls: list[RewardCall]) -> list[Outcome]:
         """Send all calls at once. Each one's time starts when the one before it is answered."""

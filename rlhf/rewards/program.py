@@ -9,7 +9,7 @@ from rlhf import gym
 from rlhf.config.inputs import RewardConfig
 from rlhf.errors import InputError
 from rlhf.plugins import load_function
-from rlhf.processes.worker import Failure, Worker
+from rlhf.processes.worker import Child, Failure
 from rlhf.rewards import answers, results
 from rlhf.rewards.reasoning import without_reasoning
 from rlhf.rewards.results import Outcome
@@ -31,7 +31,7 @@ class Rewards:
         ]
 
     def score(self, call: RewardCall) -> list[Outcome]:
-        return self._read(call, Worker.current.finish(self._rewards[call.reward](call)))
+        return self._read(call, Child.current.finish(self._rewards[call.reward](call)))
 
     async def score_among_others(self, call: RewardCall) -> list[Outcome]:
         """The limit is kept here, since an interrupt would hit the other calls too."""

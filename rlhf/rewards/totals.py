@@ -6,7 +6,7 @@ from rlhf.rewards.results import Outcome
 
 
 @dataclass(frozen=True)
-class Term:
+class PartialScore:
     """What one reward said of one sample."""
 
     source: str
@@ -26,7 +26,7 @@ class Score:
     """Text that a reward logged for the sample."""
 
 
-def fault(parts: list[Term], origin: str) -> str | None:
+def fault(parts: list[PartialScore], origin: str) -> str | None:
     """Why the sample has no score: a reward failed, or none that has a weight gave a value."""
     for part in parts:
         if "error" in part.outcome:
@@ -38,7 +38,7 @@ def fault(parts: list[Term], origin: str) -> str | None:
     return f"{sources} on {origin}: gave the reward None, and no other reward scored the sample"
 
 
-def add_up(parts: list[Term]) -> Score:
+def add_up(parts: list[PartialScore]) -> Score:
     score = Score(0.0)
     for part in parts:
         outcome, prefix = part.outcome, part.name and f"{part.name}/"

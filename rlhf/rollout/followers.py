@@ -14,7 +14,7 @@ import ray
 
 from rlhf.errors import EngineDied
 from rlhf.models import Source
-from rlhf.rollout.engines import EngineSetup, Span, follow_engine
+from rlhf.rollout.engines import EngineSetup, NodeRank, follow_engine
 from rlhf.runtime.connect import unblock_sigterm
 from rlhf.runtime.failures import WorkerError
 from rlhf.runtime.groups import Launch
@@ -27,7 +27,7 @@ Followers = list[tuple[Launch, Source]]
 def start(info: WorkerInfo, setup: EngineSetup, followers: Followers) -> EngineSetup:
     """Gives the set-up of the first node's part, which waits for theirs."""
     with socket.create_server((info.listen_on, 0)) as listener:  # The engine binds it itself.
-        span = Span(1 + len(followers), 0, info.listen_on, listener.getsockname()[:2])
+        span = NodeRank(1 + len(followers), 0, info.listen_on, listener.getsockname()[:2])
     leader = ray.get_runtime_context().current_actor
     for number, (launch, source) in enumerate(followers, 1):
         own = replace(setup, source=source, span=span._replace(node=number, host=launch.info.node))

@@ -12,7 +12,7 @@ from rlhf.errors import PeerDied
 from rlhf.rewards import Attempt, RewardPool, Score, results
 from rlhf.rewards.model import RewardModel
 from rlhf.rewards.signatures import TrainerState
-from rlhf.rewards.totals import Term
+from rlhf.rewards.totals import PartialScore
 from rlhf.runtime.host import WorkerInfo
 from rlhf.samples import Prompt, Trajectory
 
@@ -39,7 +39,7 @@ class Scorer:
         state = TrainerState(version, self._config.run.steps)
         return await self._pool.score(prompt, attempts, state, others)
 
-    async def _by_model(self, prompt: Prompt, attempts: list[Attempt]) -> list[Term]:
+    async def _by_model(self, prompt: Prompt, attempts: list[Attempt]) -> list[PartialScore]:
         config, (rank, judge) = self._config.reward, next(self._judges)
         completions = [attempt.completion for attempt in attempts]
         try:
@@ -48,12 +48,12 @@ class Scorer:
             raise PeerDied(f"reward rank {rank}") from None
         source = f"reward.model={config.model}"
         outcomes = results.read(scores, len(attempts), may_abstain=False)
-        return [Term(source, "model", config.model_weight, outcome) for outcome in outcomes]
+        return [PartialScore(source, "model", config.model_weight, outcome) for outcome in outcomes]
 
-    async def _by_episode(self, played: list[list[Trajectory]]) -> list[Term]:
+    async def _by_episode(self, played: list[list[Trajectory]]) -> list[PartialScore]:
         source = str(self._config.rollout.played_by)
         outcomes = results.read(list(map(_own_reward, played)), len(played), may_abstain=True)
-        return [Term(source, "episode", 1.0, outcome) for outcome in outcomes]
+        return [PartialScore(source, "episode", 1.0, outcome) for outcome in outcomes]
 
 
 def _own_reward(trajectories: list[Trajectory]) -> Any:

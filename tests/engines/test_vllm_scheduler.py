@@ -85,7 +85,7 @@ def config(wordy_model):
         sizes = {"max_model_len": LONGEST, "max_num_seqs": 12, "max_num_batched_tokens": 64}
         config = EngineArgs(wordy_model, enforce_eager=True, **sizes).create_engine_config()
         patch.setattr(type(config), "use_v2_model_runner", True)
-        config.parallel_config.worker_cls = "rlhf.rollout.engines.vllm_worker.Worker"
+        config.parallel_config.worker_cls = "rlhf.rollout.engines.vllm_worker.BurstWorker"
         yield config
 
 

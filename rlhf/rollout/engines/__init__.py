@@ -19,7 +19,7 @@ STREAM_TOKENS = 16
 """With stop strings, a reply leaves an engine's process this many tokens at a time."""
 
 
-class Span(NamedTuple):
+class NodeRank(NamedTuple):
     """One node's place in a replica that spans several."""
 
     nodes: int
@@ -35,7 +35,7 @@ class EngineSetup:
     plan: Plan
     source: Source
     stop_tokens: list[int]
-    span: Span | None = None
+    span: NodeRank | None = None
 
     def stop_strings(self) -> StopStrings | None:
         """With a tokenizer of its own, so that the engine may use it on any one thread."""

@@ -38,7 +38,7 @@ class Request:
 
 
 @dataclass
-class Policy:
+class LoadedModel:
     model: Any
     routing: Routing | None
     vision: Vision | None
@@ -54,7 +54,7 @@ class Cohort:
     """Requests that started together, padded on the left. Equal prompts are read once."""
 
     def __init__(
-        self, requests: list[Request], policy: Policy, stops: Callable[[list[int]], bool]
+        self, requests: list[Request], policy: LoadedModel, stops: Callable[[list[int]], bool]
     ) -> None:
         self.requests, self._policy, self._stops = requests, policy, stops
         self._device = policy.model.device
@@ -174,7 +174,7 @@ class Engine:
         source, plan = setup.source, setup.plan
         model = source.load(plan.dtype).requires_grad_(False).to(plan.device)
         vision = Vision(model, source.processor()) if source.images else None
-        self._policy = Policy(model, Routing(model) if plan.replay_routes else None, vision)
+        self._policy = LoadedModel(model, Routing(model) if plan.replay_routes else None, vision)
         self._load = Loader(Mapping(source, model, DTYPES[plan.dtype]), model)
         self._parameters = dict(model.named_parameters())
         self._shapes = {name: parameter.shape for name, parameter in self._parameters.items()}

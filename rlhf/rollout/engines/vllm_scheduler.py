@@ -5,6 +5,7 @@ to the ranks and back. With a small model the GPU waits for that. In a burst the
 by themselves, and vLLM's own code drops the tokens that follow a reply's end.
 """
 
+import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,7 +20,7 @@ from vllm.v1.request import Request
 
 ROUNDS = 8
 """In a burst. A reply that stops wastes one and a half times as many tokens, on average."""
-WORKER = "rlhf.rollout.engines.vllm_worker.Worker"
+WORKER = "rlhf.rollout.engines.vllm_worker.BurstWorker"
 """The ranks that know what a burst is."""
 KNOWN_VERSION = "0.32."
 CHANGED_FIELDS = {
@@ -72,6 +73,12 @@ class Burst(SchedulerOutput):
 
     rounds: int = 1
 
+    def whole(self) -> SchedulerOutput:
+        """One step with the tokens of all rounds, as the scheduler has counted them."""
+        step: SchedulerOutput = copy.copy(self)
+        step.num_scheduled_tokens = dict.fromkeys(self.num_scheduled_tokens, self.rounds)
+        return step
+
     def later_rounds(self) -> Iterator[SchedulerOutput]:
         """The steps after the first. They add no request and no block."""
         known, nothing = self.scheduled_cached_reqs, SchedulerOutput.make_empty()
@@ -113,7 +120,4 @@ class BurstScheduler(AsyncScheduler):
         return Burst(**vars(step), rounds=rounds)
 
     def update_from_output(self, step: SchedulerOutput, result: ModelRunnerOutput) -> Any:
-        if isinstance(step, Burst):
-            counts = dict.fromkeys(step.num_scheduled_tokens, step.rounds)
-            step = replace(step, num_scheduled_tokens=counts)
-        return super().update_from_output(step, result)
+        return super().update_from_output(step.whole() if isinstance(step, Burst) else step, result)

@@ -17,7 +17,7 @@ from rlhf.rollout.engines.drafts import Drafts
 from rlhf.rollout.engines.vllm_scheduler import Burst
 
 
-class Worker(gpu_worker.Worker):
+class BurstWorker(gpu_worker.Worker):
     def init_device(self) -> None:
         logprob.compute_token_logprobs = token_logprobs
         super().init_device()
@@ -88,7 +88,7 @@ def joined(rounds: list[SamplerOutput]) -> SamplerOutput:
     return SamplerOutput(ids, logprobs, None, last.num_sampled * len(rounds), last.num_rejected)
 
 
-class DraftingWorker(Worker):
+class DraftingWorker(BurstWorker):
     """For `rollout.speculative_tokens`. vLLM checks the drafts, so they change no distribution."""
 
     def init_device(self) -> None:

@@ -47,7 +47,7 @@ def rows_of(batch: MicroBatch, with_routes: bool) -> list[Row]:
     ] or [filler([0] * 4)]
 
 
-Span = tuple[Row, int, int]
+RowSlice = tuple[Row, int, int]
 """A row's tokens from a start to an end. What lies beyond the row is padding."""
 
 
@@ -84,7 +84,7 @@ def packed(
     shared = [run for run in runs if len(run) > 1 and lengths[run[0]]]
     prompt_of = {i: number for number, run in enumerate(shared) for i in run}
     order = [*prompt_of, *(i for i in range(len(rows)) if i not in prompt_of)]
-    spans: list[Span] = [(rows[run[0]], 0, lengths[run[0]]) for run in shared]
+    spans: list[RowSlice] = [(rows[run[0]], 0, lengths[run[0]]) for run in shared]
     prompts = [-1] * len(shared) + [prompt_of.get(i, -1) for i in order]
     predictors, size = {}, sum(end for *_, end in spans)
     for i in order:
@@ -117,7 +117,7 @@ def _shareable(row: Row) -> int:
 
 def _inputs(
     rows: list[Row],
-    spans: list[Span],
+    spans: list[RowSlice],
     predictors: list[np.ndarray],
     height: int,
     device: torch.device,

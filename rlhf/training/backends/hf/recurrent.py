@@ -17,7 +17,7 @@ from rlhf.training.backends.hf.attention import Segments
 from rlhf.training.backends.hf.compiling import recomputed
 from rlhf.training.transfer import upload
 
-Batch = tuple[np.ndarray, np.ndarray]
+Grid = tuple[np.ndarray, np.ndarray]
 """The packed token in each place of a [samples, longest] grid, and the flat places to keep."""
 
 
@@ -49,7 +49,7 @@ class Mixers:
         return torch.cat(mixed)[places][None]
 
 
-def unpacked(sizes: np.ndarray, prompts: np.ndarray) -> tuple[list[Batch], np.ndarray]:
+def unpacked(sizes: np.ndarray, prompts: np.ndarray) -> tuple[list[Grid], np.ndarray]:
     """The batches for a table of segments, and each packed token's place among what they keep.
 
     No batch is larger than the micro-batch, or more than half padding.

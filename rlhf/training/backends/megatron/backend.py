@@ -27,7 +27,7 @@ from rlhf.training.backends import (
 from rlhf.training.backends.hf import attention, experts
 from rlhf.training.backends.hf.network import value_head
 from rlhf.training.backends.megatron.optimizer import Optimizer
-from rlhf.training.backends.megatron.shares import Shares
+from rlhf.training.backends.megatron.shares import ParameterShares
 from rlhf.training.backends.megatron.stage import Stage
 from rlhf.training.stash import Stash
 
@@ -50,7 +50,7 @@ class MegatronBackend(TrainBackend):
         self.mapping = Mapping(spec.source, model, dtype)
         self._routed = [count for _, count in parts.routed_blocks(model).values()]
         config = _join(setup, max(self._routed, default=0), model.config)
-        self._shares = Shares(model, self.mapping, dims, setup.device)
+        self._shares = ParameterShares(model, self.mapping, dims, setup.device)
         place = parallel_state.get_pipeline_model_parallel_rank()
         numbers = range(place, dims.pipeline * dims.virtual, dims.pipeline)
         for number in numbers:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from rlhf.checkpoints.pieces import Piece, RankState, from_flat
 from rlhf.training.backends import BackendSetup
 from rlhf.training.backends.hf.sharding import STATE, moments, set_steps, start_adam
-from rlhf.training.backends.megatron.shares import Shares, split_of
+from rlhf.training.backends.megatron.shares import ParameterShares, split_of
 from rlhf.training.backends.megatron.stage import Stage
 from rlhf.training.stash import Stash
 
@@ -34,7 +34,11 @@ class _Shard:
 
 class Optimizer:
     def __init__(
-        self, stages: list[Stage], shares: Shares, saved_names: dict[str, str], setup: BackendSetup
+        self,
+        stages: list[Stage],
+        shares: ParameterShares,
+        saved_names: dict[str, str],
+        setup: BackendSetup,
     ) -> None:
         """`saved_names` has each parameter's name in a checkpoint."""
         self._shares, self._names, self._config = shares, saved_names, setup.config.actor

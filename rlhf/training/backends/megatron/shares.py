@@ -12,7 +12,7 @@ from megatron.core import parallel_state
 from torch import Tensor, nn
 
 from rlhf.errors import InputError, RunError
-from rlhf.models.mapping import Group, Mapping
+from rlhf.models.mapping import Mapping, TensorGroup
 from rlhf.planning.parallel import ParallelDims
 
 BY_OUTPUT = re.compile(r"(q|k|v|q_b|kv_b|gate|up)_proj|embed_tokens|lm_head")
@@ -42,7 +42,7 @@ def split_of(name: str) -> Split | None:
     return Split(parallel_state.get_tensor_model_parallel_group(), 1 if by_input else 0)
 
 
-class Shares:
+class ParameterShares:
     """One rank's parts of a transformers model's tensors, by their names in the whole model."""
 
     def __init__(
@@ -90,7 +90,7 @@ class Shares:
             )
         return first
 
-    def _read_part(self, name: str, group: Group) -> Tensor:
+    def _read_part(self, name: str, group: TensorGroup) -> Tensor:
         """Files are memory-mapped, so only the pages that hold the part are read."""
         whole, split, stored = self.whole[name], split_of(name), list(group.stored.values())
         if not self._mapping.in_files(stored[0]):  # Every rank has the same seed.
