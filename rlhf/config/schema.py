@@ -167,7 +167,7 @@ class RolloutConfig:
     tool_timeout_s: float = key(30.0, "The limit for one tool call", above=0)
     replay: str | None = key(None, "Train on the saved rollouts of this run.dir, with no engine")
     quantization: str | None = key(
-        None, "Generate in this type, with vLLM on GPUs. Training stays as it is", choices=("fp8",)
+        None, "Generate in this type, with vLLM on Ada, Hopper or newer GPUs", choices=("fp8",)
     )
     speculative_tokens: int = key(
         0, "Tokens to draft from other replies, with vLLM on GPUs", at_least=0, at_most=16

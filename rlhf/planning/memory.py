@@ -4,7 +4,6 @@ import bisect
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from rlhf.config.schema import Config
 from rlhf.planning.footprint import (
     HOST_PROCESS,
     Footprint,
@@ -52,6 +51,8 @@ class Memory:
     """None on CPUs."""
     host_bytes: dict[Node, int] = field(default_factory=dict)
     shortages: list[Shortage] = field(default_factory=list)
+    reply_room: int = 0
+    """Tokens that a micro-batch may hold after its first prompt, however long that is."""
 
 
 def choose(footprint: Footprint, layout: Layout) -> Memory:
@@ -61,9 +62,9 @@ def choose(footprint: Footprint, layout: Layout) -> Memory:
     beside = bool(set(layout.beside_rollout()) - {"reward"})
     sleep = bool(placement.sleep and beside)
     if footprint.device == "cpu":
-        tokens = actor.micro_batch_tokens or _cpu_micro_batch(config)
-        recompute = bool(actor.gradient_checkpointing)
-        return estimate.with_hosts(estimate.on_cpus(tokens, recompute, sleep))
+        tokens, recompute = actor.micro_batch_tokens or 1024, bool(actor.gradient_checkpointing)
+        memory = estimate.with_hosts(estimate.on_cpus(tokens, recompute, sleep))
+        return replace(memory, reply_room=0 if actor.micro_batch_tokens else tokens // 4)
     may_sleep = placement.sleep is None and not placement.overlap and beside
     sizes = _unless_set(actor.micro_batch_tokens, *MICRO_BATCHES)
     options = [
@@ -74,13 +75,6 @@ def choose(footprint: Footprint, layout: Layout) -> Memory:
         for tokens in sizes
     ]
     return estimate.with_hosts(min(options, key=lambda m: (missing(m), estimate.cramped(m))))
-
-
-def _cpu_micro_batch(config: Config) -> int:
-    """Each micro-batch of a group computes its prompt, so a long one needs room beside it."""
-    prompt, rollout = config.data.max_prompt_tokens, config.rollout
-    replies = rollout.samples_per_prompt * rollout.max_new_tokens
-    return max(1024, prompt + min(replies, prompt))
 
 
 def missing(memory: Memory) -> float:

@@ -1,7 +1,7 @@
 """Holds the run's settings against what its models are."""
 
-from rlhf.config.modes import PAIRED
-from rlhf.config.schema import Config
+from rlhf.config.modes import PAIRED, needs_trainer
+from rlhf.config.schema import Config, RolloutConfig
 from rlhf.errors import InputError
 from rlhf.models import Shape
 from rlhf.planning.layout import Layout
@@ -88,14 +88,27 @@ def check_generation(config: Config, shape: Shape, engine: str, cuda: bool, repl
             raise InputError(f"rollout.{key} replaces rollout.engine_args.{clash[0]}: unset one")
     if rollout.quantization and config.model.dtype == "fp32":
         raise InputError("rollout.quantization=fp8 starts from bf16: unset model.dtype=fp32")
-    if rollout.quantization and config.algorithm.importance_cap is None and config.run.steps:
-        raise InputError(
-            "rollout.quantization=fp8 samples from a slightly different model, which importance "
-            "weights correct. Set algorithm.importance_cap=2"
-        )
+    key = "rollout.quantization" if rollout.quantization else "rollout.engine_args.quantization"
+    if (rollout.quantization or rollout.engine_args.get("quantization")) and needs_trainer(config):
+        if config.algorithm.importance_cap is None:
+            raise InputError(
+                f"{key} samples from a slightly different model, which importance weights "
+                "correct. Set algorithm.importance_cap=2"
+            )
+        if rollout.tensor_parallel > 1:  # They would wait there for one that had found a fault.
+            raise InputError(
+                f"{key} needs rollout.tensor_parallel=1: the sync proof cannot stop ranks that "
+                "quantise a tensor together"
+            )
     if rollout.speculative_tokens and (shape.state or replays):
         what = "a recurrent state" if shape.state else "replayed routes (model.replay_routes)"
         raise InputError(f"rollout.speculative_tokens does not work with {what}. Set it to 0")
+
+
+def generation_notes(rollout: RolloutConfig) -> list[str]:
+    found = ["replies, held-out ones too, come from an FP8 copy"] * bool(rollout.quantization)
+    drafted = f"{rollout.speculative_tokens} tokens a round are drafted from other replies"
+    return found + [drafted] * bool(rollout.speculative_tokens)
 
 
 def notes(shapes: dict[str, Shape], replays: bool) -> list[str]:

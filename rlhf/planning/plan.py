@@ -90,9 +90,10 @@ def _plan(config: Config, nodes: list[Node], shapes: dict[str, Shape]) -> Plan:
     memory = memory_model.choose(footprint, layout)
     overlap = bool(layout.replicas) and _overlap(config, layout, memory, cuda)
     replays = needs.replays_routes(config, shapes["actor"], engine, cuda) and "actor" in roles
+    notes = needs.notes(shapes, replays) if "actor" in roles else []
     if layout.replicas:
         needs.check_generation(config, shapes["actor"], engine, cuda, replays)
-    notes = needs.notes(shapes, replays) if "actor" in roles else []
+        notes += needs.generation_notes(config.rollout)
     notes += [ParallelDims.of(config.actor, ranks["actor"]).describe()] if on_megatron else []
     return Plan(
         layout, memory, device, dtype, engine, transports, overlap, compiled, replays, notes

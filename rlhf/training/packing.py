@@ -27,10 +27,13 @@ def _share(plain: list[list[Any]]) -> Share:
     return Share([Sequence(id, Size(*size), *rest) for id, size, rest in own] for own in plain)
 
 
-def cut(sequences: Sequences, budget: int, packed: bool, paired: bool = False) -> list[Sequences]:
+def cut(
+    sequences: Sequences, budget: int, packed: bool, paired: bool = False, room: int = 0
+) -> list[Sequences]:
     """Fill micro-batches up to `budget` tokens. A longer sequence, or pair, gets one to itself.
 
-    If they are not `packed`, every sequence costs as much as the longest.
+    If they are not `packed`, every sequence costs as much as the longest. A micro-batch may always
+    hold `room` tokens after its first prompt, or a long one would be computed for each reply.
     """
     micro_batches: list[Sequences] = []
     current: Sequences = []
@@ -44,15 +47,16 @@ def cut(sequences: Sequences, budget: int, packed: bool, paired: bool = False) -
         else:
             longest = max(longest, whole)
             tokens = longest * (len(current) + 1)
+        full = bool(current) and tokens > max(budget, current[0].size.prompt_length + room)
         if paired and len(current) % 2:
-            if tokens > budget and len(current) > 1:  # Its partner moves on with it.
+            if full and len(current) > 1:  # Its partner moves on with it.
                 micro_batches.append(current := [current.pop()])
                 first = current[0].size.prompt_length + current[0].size.length
                 longest = max(first, whole)
                 tokens = (
                     first + (length if prompt == last_prompt else whole) if packed else 2 * longest
                 )
-        elif not current or tokens > budget:
+        elif full or not current:
             micro_batches.append(current := [])
             tokens = longest = whole
         current.append(sequence)
@@ -61,26 +65,28 @@ def cut(sequences: Sequences, budget: int, packed: bool, paired: bool = False) -
 
 
 def full_rounds(
-    sequences: Sequences, ranks: int, budget: int, packed: bool, paired: bool = False
+    sequences: Sequences, ranks: int, budget: int, packed: bool, paired: bool = False, room: int = 0
 ) -> tuple[Shares, Sequences]:
     """The rounds in which every rank has a full micro-batch, and the sequences left over."""
-    micro_batches = cut(sequences, budget, packed, paired)
+    micro_batches = cut(sequences, budget, packed, paired, room)
     ready = max(len(micro_batches) - 1, 0) // ranks * ranks
     rest = [sequence for micro_batch in micro_batches[ready:] for sequence in micro_batch]
     return _deal(micro_batches[:ready], ranks), rest
 
 
 def all_rounds(
-    sequences: Sequences, ranks: int, budget: int, packed: bool, paired: bool = False
+    sequences: Sequences, ranks: int, budget: int, packed: bool, paired: bool = False, room: int = 0
 ) -> Shares:
     """Every sequence, in the fewest rounds, and in micro-batches about as even as order allows."""
-    micro_batches = cut(sequences, budget, packed, paired)
+    micro_batches = cut(sequences, budget, packed, paired, room)
+    if room and all(sequence.size.prompt_length + room <= budget for sequence in sequences):
+        room = 0  # It would only keep short prompts' replies from spreading evenly.
     places = -(-len(micro_batches) // ranks) * ranks
     replies = sum(sequence.size.length for sequence in sequences)
     low, high = replies // max(places, 1) - 1, budget  # No smaller budget can hold them.
     while high - low > max(high // EVENNESS, 1):
         middle = (low + high) // 2
-        if len(smaller := cut(sequences, middle, packed, paired)) <= places:
+        if len(smaller := cut(sequences, middle, packed, paired, room)) <= places:
             micro_batches, high = smaller, middle
         else:
             low = middle

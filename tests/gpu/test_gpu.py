@@ -171,6 +171,13 @@ def test_two_nccl_ranks_with_vllm(train, model, two_gpus, layout):
     assert max(row["rollout/logprob_gap"] for row in result.steps) < 0.05
 
 
+def test_two_ranks_of_one_engine_decode_in_bursts(train, two_gpus):
+    spanning = "rollout.tensor_parallel=2", "rollout.max_new_tokens=40", "run.steps=3"
+    result = train(two_gpus, *VLLM, *spanning, "rollout.engine_args.disable_custom_all_reduce=true")
+    assert "leaves scheduling" not in (result.folder / "logs/rollout-0.log").read_text()
+    assert_on_policy_over_ipc(result)
+
+
 @pytest.mark.parametrize("stage", [None, 2, 3], ids=["local-sum", "zero2", "zero3"])
 def test_two_ranks_reduce_in_the_right_order(train, model, two_gpus, stage):
     """Small buckets make many reductions overlap the backward pass. Some tensors exceed them."""

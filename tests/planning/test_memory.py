@@ -157,9 +157,11 @@ def test_the_estimate_covers_what_an_h100_measured(
         assert mib <= estimates[role] / 2**20 < 1.15 * mib, role
 
 
-@pytest.mark.parametrize("prompt", [40, 1000, 1500])
-def test_on_a_cpu_a_long_prompt_is_computed_once_for_its_group(prompt):
-    sizes = f"data.max_prompt_tokens={prompt} rollout.samples_per_prompt=16"
-    made = plan([Node("a", "a", 4, 0)], f"{sizes} rollout.max_new_tokens=4", SMALL)
-    group = [Sequence((0, index, 0), Size(prompt, 4, 4, 0), 0, 4, ()) for index in range(16)]
-    assert len(packing.cut(group, made.memory.micro_batch_tokens, packed=True)) == 1
+@pytest.mark.parametrize(("prompt", "passes"), [(40, 1), (400, 2), (1000, 3), (1500, 3)])
+def test_on_a_cpu_a_long_prompt_is_computed_once_for_its_group(prompt, passes):
+    """Three groups. The limit on prompts is far off, and must not size the micro-batches."""
+    memory = plan([Node("a", "a", 4, 0)], "data.max_prompt_tokens=7000", SMALL).memory
+    size = Size(prompt, 4, 4, 0)
+    groups = [Sequence((g, index, 0), size, 0, 4, ()) for g in range(3) for index in range(16)]
+    cut = packing.cut(groups, memory.micro_batch_tokens, packed=True, room=memory.reply_room)
+    assert len(cut) == passes

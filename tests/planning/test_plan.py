@@ -193,6 +193,8 @@ def test_a_replica_larger_than_a_node_takes_equal_shares_of_several():
         ("rollout.quantization=fp8 rollout.engine=sglang", "this run has sglang on GPUs"),
         ("rollout.speculative_tokens=2 cluster.gpus=0 rollout.engine=vllm", "has vllm on CPUs"),
         ("rollout.quantization=fp8 algorithm.importance_cap=null", "importance_cap=2"),
+        ("rollout.engine_args.quantization=fp8 algorithm.importance_cap=null", "importance_cap=2"),
+        ("rollout.quantization=fp8 rollout.tensor_parallel=2", "needs rollout.tensor_parallel=1"),
         ("rollout.quantization=fp8 model.dtype=fp32", "starts from bf16"),
         ("rollout.quantization=fp8 rollout.engine_args.quantization=awq", "unset one"),
         ("rollout.speculative_tokens=2 rollout.engine_args.worker_cls=own.Worker", "unset one"),
@@ -200,4 +202,4 @@ def test_a_replica_larger_than_a_node_takes_equal_shares_of_several():
 )
 def test_fp8_and_speculation_are_refused_where_they_would_not_hold(overrides, message):
     with pytest.raises(InputError, match=message):
-        plan("1x1x80", overrides, SMALL)
+        plan("1x2x80", overrides, SMALL)

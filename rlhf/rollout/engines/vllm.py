@@ -11,6 +11,7 @@ from typing import Any
 from vllm import AsyncEngineArgs, SamplingParams
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader import reload
+from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor
@@ -211,8 +212,13 @@ def _arguments(setup: EngineSetup) -> dict[str, Any]:
         if vllm_scheduler.knows_version():
             ours["worker_cls"] = vllm_scheduler.WORKER
     if config.rollout.quantization:  # Blocks of 128 would not divide every model's layers.
+        if not current_platform.supports_fp8():
+            raise RunError("rollout.quantization=fp8 needs an Ada, Hopper or newer GPU. Unset it")
         ours["quantization"] = "fp8_per_channel"
     if count := config.rollout.speculative_tokens:
+        if not vllm_scheduler.knows_version():
+            known = vllm_scheduler.KNOWN_VERSION
+            raise RunError(f"rollout.speculative_tokens needs vLLM {known}x. Set it to 0")
         ours["speculative_config"] = {"method": "ngram_gpu", "num_speculative_tokens": count}
         ours["worker_cls"] = f"{__name__}_worker.DraftingWorker"
     return ours | config.rollout.engine_args

@@ -61,7 +61,7 @@ def _why_stock(config: Any, cache: Any) -> str | None:
         "the model is in a pipeline": parallel.pipeline_parallel_size > 1,
         "its ranks must agree on each round": parallel.data_parallel_size > 1,
         "experts move between its ranks": parallel.enable_eplb,
-        "its ranks are not rlhf's, which need a GPU": parallel.worker_cls != WORKER,
+        f"its worker_cls is {parallel.worker_cls}": parallel.worker_cls != WORKER,
         "it has the older model runner": not config.use_v2_model_runner,
     }
     return next((reason for reason, holds in obstacles.items() if holds), None)

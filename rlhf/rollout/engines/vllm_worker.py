@@ -1,5 +1,6 @@
 """vLLM's ranks on a GPU: they run bursts, take log-probs in one pass, and may draft tokens."""
 
+import itertools
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from vllm.v1.worker.gpu.sample import logprob
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.spec_decode.ngram.speculator import NgramGPUSpeculator
 
+from rlhf.errors import RunError
 from rlhf.rollout.engines.drafts import Drafts
 from rlhf.rollout.engines.vllm_scheduler import Burst
 
@@ -21,10 +23,21 @@ class BurstWorker(gpu_worker.Worker):
     def init_device(self) -> None:
         logprob.compute_token_logprobs = token_logprobs
         super().init_device()
+        self._round_ended = torch.cuda.Event()
 
     def execute_model(self, scheduler_output: Any) -> Any:
         self._step = scheduler_output
-        return super().execute_model(scheduler_output)
+        return self._execute(scheduler_output)
+
+    def _execute(self, step: Any) -> Any:
+        """Some attention kernels plan a round in one host buffer, which the GPU reads later.
+
+        For those the host stays at most one round ahead, as it does under vLLM's own scheduler.
+        """
+        if not self._movable():
+            self._round_ended.synchronize()
+            self._round_ended.record()
+        return super().execute_model(step)
 
     @torch.inference_mode()
     def sample_tokens(self, grammar_output: Any) -> Any:
@@ -39,7 +52,7 @@ class BurstWorker(gpu_worker.Worker):
             if graph:
                 hidden = self._replay(graph, first, rounds[-1].sampled_token_ids)
             else:
-                super().execute_model(step)
+                self._execute(step)
                 state = runner.execute_model_state
                 hidden, batch = state.hidden_states, state.input_batch
             rounds.append(self._sample(hidden, batch))
@@ -53,9 +66,13 @@ class BurstWorker(gpu_worker.Worker):
         """The CUDA graph that has just run this batch, if its inputs can be moved on in place."""
         runner, size = self.model_runner, batch.num_reqs
         graph = runner.cudagraph_manager.dispatch(size, size, 1, 0, max_query_len=1)
-        movable = all(g.supports_draft_decode_metadata_update for g in runner.attn_groups[0])
         whole = graph.cg_mode == CUDAGraphMode.FULL and not batch.has_prefill
-        return graph if whole and movable and not runner.uses_inputs_embeds else None
+        return graph if whole and self._movable() and not runner.uses_inputs_embeds else None
+
+    def _movable(self) -> bool:
+        """Whether the attention kernels plan a round on the GPU alone."""
+        groups = itertools.chain(*self.model_runner.attn_groups)
+        return all(group.supports_draft_decode_metadata_update for group in groups)
 
     def _replay(self, graph: Any, first: Any, sampled: Tensor) -> Tensor:
         """One more forward pass. vLLM would build the batch anew, in more time than that takes."""
@@ -92,6 +109,8 @@ class DraftingWorker(BurstWorker):
     """For `rollout.speculative_tokens`. vLLM checks the drafts, so they change no distribution."""
 
     def init_device(self) -> None:
+        if not self.vllm_config.use_v2_model_runner:
+            raise RunError("rollout.speculative_tokens needs vLLM's V2 model runner. Set it to 0")
         super().init_device()
         runner = self.model_runner
         runner.speculator = _Speculator(self.vllm_config, self.device, runner.req_states)
