@@ -56,11 +56,11 @@ def _why_stock(config: Any, cache: Any) -> str | None:
         "the cache is not that of full attention alone": caches != [FullAttentionSpec],
         "speculative decoding is on": config.speculative_config,
         "the cache is transferred": config.kv_transfer_config,
-        "routes are reported": config.aux_output_config.enabled,
+        "the model has experts": config.model_config.is_moe,
+        "further outputs are reported": config.aux_output_config.enabled,
         "the model takes images": config.model_config.is_multimodal_model,
         "the model is in a pipeline": parallel.pipeline_parallel_size > 1,
         "its ranks must agree on each round": parallel.data_parallel_size > 1,
-        "experts move between its ranks": parallel.enable_eplb,
         f"its worker_cls is {parallel.worker_cls}": parallel.worker_cls != WORKER,
         "it has the older model runner": not config.use_v2_model_runner,
     }
