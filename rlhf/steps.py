@@ -1,6 +1,7 @@
 """What happens between a loop's steps: resuming, recording, evaluating and saving."""
 
 import contextlib
+import gc
 import re
 import time
 from collections.abc import Iterator
@@ -30,6 +31,22 @@ from rlhf.training.roles import Trained
 from rlhf.training.worker import Worker
 
 ABOUT_REWARDS = r"^reward/|^val/(.*/)?(reward|std|flat_groups|pass@\d+)$"
+
+
+@contextlib.contextmanager
+def fewer_collections() -> Iterator[None]:
+    """Keep Python's garbage collector from walking a large step's headers again and again.
+
+    `Steps` collects once a step instead, so that no cycle holds samples in Ray's store for long.
+    """
+    before = gc.get_threshold()
+    gc.freeze()
+    gc.set_threshold(100_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
+        gc.unfreeze()
 
 
 @dataclass
@@ -80,6 +97,7 @@ class Steps:
             progress.stop_if_asked()
             self._began = time.perf_counter()
             self._components.producer.begin_step()
+            gc.collect()
             self._profile(progress.step + 1)
             yield progress.step + 1  # The loop's body runs here.
             self._end_step()

@@ -1,7 +1,6 @@
 """From a config to a finished run: check, plan, start, loop, shut down."""
 
 import contextlib
-import gc
 import json
 import os
 from dataclasses import asdict, replace
@@ -27,7 +26,7 @@ from rlhf.rollout.engines import limits
 from rlhf.run import Run
 from rlhf.runtime import connect, environment, survey
 from rlhf.runtime.reservation import Reservation
-from rlhf.steps import Steps
+from rlhf.steps import Steps, fewer_collections
 
 
 def say(text: str) -> None:
@@ -180,8 +179,7 @@ def _train(context: Context, resumed: Checkpoint | None) -> list[Path]:
     if resumed:
         steps.restore(resumed)
         context.reporter.open()  # Only a checkpoint that has loaded may cut the records back.
-    gc.freeze()  # A large step's headers would set off walks over all that the imports made.
-    context.cleanup.callback(gc.unfreeze)
+    context.cleanup.enter_context(fewer_collections())
     try:
         task.loop(Run(config, components, steps))
         steps.close()

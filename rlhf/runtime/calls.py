@@ -4,7 +4,6 @@ import contextlib
 import queue
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -17,6 +16,8 @@ from rlhf.runtime.host import WorkerInfo
 
 Span = tuple[str, str, float, float]
 """Role, name, start and end."""
+Event = tuple["Call", Any, float]
+"""A call that has ended, its result or Ray's error, and when."""
 DEATH_NOTICE_S = 2
 NODE_CHECK_S = 2
 R = TypeVar("R")
@@ -66,7 +67,7 @@ class Calls:
         self._interrupt, self._stacks = interrupt, stacks
         self._start_s = 0.0
         self._spans: list[Span] = []
-        self._finished: queue.SimpleQueue[tuple[Call, Future[Any], float]] = queue.SimpleQueue()
+        self._finished: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._free_since: dict[str, float] = {}
         self._interruptible = True
         self._postponed: WorkerError | None = None
@@ -75,8 +76,9 @@ class Calls:
 
     def watch(self, reference: Any, call: Call[R]) -> Call[R]:
         self.open.add(call)
-        reference.future().add_done_callback(
-            lambda future: self._finished.put((call, future, time.time()))
+        # `future()` wraps this, at a third more time. The callback keeps the reference alive.
+        reference._on_completed(
+            lambda result, _=reference: self._finished.put((call, result, time.time()))
         )
         return call
 
@@ -164,7 +166,7 @@ class Calls:
         if call.done and call.then:
             call.then(call)
 
-    def _poll(self, seconds: float) -> tuple[Call, Future[Any], float] | None:
+    def _poll(self, seconds: float) -> Event | None:
         if self._interruptible:
             self._interrupt()
         try:
@@ -172,15 +174,17 @@ class Calls:
         except queue.Empty:
             return None
 
-    def _close(self, call: Call, future: Future[Any], ended: float) -> WorkerError | None:
+    def _close(self, call: Call, result: Any, ended: float) -> WorkerError | None:
         """Take in how a call ended, unless it has been forgotten. Gives its failure."""
         if call not in self.open:
             return None
         self.open.remove(call)
-        if (error := future.exception()) is None:
-            call.value, call.done = future.result(), True
+        if not isinstance(result, ray.exceptions.RayError):
+            call.value, call.done = result, True
             self._record(call, ended)
             return None
+        raised = isinstance(result, ray.exceptions.RayTaskError)
+        error = result.as_instanceof_cause() if raised else result
         failure = WorkerError(call.info, call.name, error)
         out_of_step = call.on_all_ranks and call.info.size > 1 and not failure.in_step
         if out_of_step or isinstance(error, ray.exceptions.RayActorError):
