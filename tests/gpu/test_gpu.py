@@ -2,8 +2,6 @@
 
 NCCL refuses two ranks on one device, unless their NCCL_HOSTID differs. So two Ray nodes on this
 machine, each with the same GPU and an id of its own, stand in for two GPUs.
-
-Run the tests of sleep by themselves: vLLM fails if a neighbour takes GPU memory as it falls asleep.
 """
 
 import functools

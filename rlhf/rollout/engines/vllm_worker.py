@@ -1,6 +1,7 @@
 """vLLM's ranks on a GPU: they run bursts, take log-probs in one pass, and may draft tokens."""
 
 import itertools
+import logging
 from typing import Any
 
 import torch
@@ -24,6 +25,15 @@ class BurstWorker(gpu_worker.Worker):
         logprob.compute_token_logprobs = token_logprobs
         super().init_device()
         self._round_ended = torch.cuda.Event()
+
+    def sleep(self, level: int = 1) -> None:
+        """Once asleep, vLLM checks the whole GPU's free memory, which any neighbour can change."""
+        try:
+            super().sleep(level)
+        except AssertionError as error:
+            if "Memory usage increased" not in str(error):
+                raise
+            logging.getLogger(__name__).warning("Another process took GPU memory during a swap")
 
     def execute_model(self, scheduler_output: Any) -> Any:
         self._step = scheduler_output
