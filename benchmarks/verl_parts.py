@@ -1,8 +1,9 @@
-"""What verl's workers load: the reward, and packed attention that needs no flash-attn wheel.
+"""What verl's workers load: the rewards, and packed attention that needs no flash-attn wheel.
 
 The kernel is torch's own copy of FlashAttention 2, which `rlhf` uses too.
 """
 
+import last_number
 import torch
 from transformers import AttentionInterface
 
@@ -25,6 +26,10 @@ def attend(module, query, key, value, attention_mask, *, position_ids, scaling=N
 
 def reward(solution_str, **_):
     return float(len(solution_str) % 2)
+
+
+def accuracy(solution_str, ground_truth, **_):
+    return last_number.reward(solution_str, ground_truth)
 
 
 AttentionInterface.register("varlen", attend)

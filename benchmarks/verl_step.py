@@ -1,6 +1,6 @@
-"""A workload on verl 0.9 with vLLM. step.py runs this, and reads its lines as it reads ours.
+"""A workload on verl 0.9 with vLLM. step.py and gsm8k.py run it, and read it as they read ours.
 
-Usage: verl_step.py MODEL DATA STEPS OUT PROMPTS SAMPLES PROMPT REPLY [KEY=VALUE ...]
+Usage: verl_step.py MODEL DATA[,HELD_OUT] STEPS OUT PROMPTS SAMPLES PROMPT REPLY [KEY=VALUE ...]
 
 PROMPT and REPLY are the limits in tokens. In a key of verl's, `@` stands for `actor_rollout_ref.`.
 """
@@ -18,7 +18,7 @@ HERE = Path(__file__).resolve().parent
 SETTINGS = """
 algorithm.adv_estimator=grpo algorithm.rollout_correction.bypass_mode=true
 data.train_batch_size={prompts} data.max_prompt_length={prompt} data.max_response_length={reply}
-data.train_files={out}/rows.parquet data.val_files={out}/rows.parquet
+data.train_files={out}/rows.parquet data.val_files={out}/held_out.parquet
 data.shuffle=false data.dataloader_num_workers=0
 @model.path={out}/model @model.external_lib=verl_parts
 +@model.override_config.attn_implementation=varlen
@@ -36,7 +36,8 @@ reward.num_workers=4 trainer.logger=[console] trainer.total_training_steps={step
 trainer.n_gpus_per_node=1 trainer.val_before_train=false trainer.save_freq=-1 trainer.test_freq=-1
 +ray_kwargs.ray_init.include_dashboard=false +ray_kwargs.ray_init.address=local
 """
-FIGURE = r"(timing_s/\w+|perf/total_num_tokens):(?:np\.\w+\()?([\d.e+-]+)"
+ACCURACY = "val-core/benchmark/acc/mean@1"
+FIGURE = rf"(\bstep|timing_s/\w+|perf/total_num_tokens|{ACCURACY}):(?:np\.\w+\()?([\d.e+-]+)"
 
 
 def with_full_vocabulary(model, out):
@@ -54,9 +55,14 @@ def with_full_vocabulary(model, out):
 
 def write_rows(data, out):
     rows = [json.loads(line) for line in data.read_text().splitlines()]
-    prompts = [[{"role": "user", "content": r.get("prompt") or r["question"]}] for r in rows]
-    fixed = {"data_source": "benchmark", "reward_model": {"ground_truth": ""}}
-    pandas.DataFrame([{"prompt": prompt} | fixed for prompt in prompts]).to_parquet(out)
+    pandas.DataFrame(
+        {
+            "prompt": [{"role": "user", "content": row.get("prompt") or row["question"]}],
+            "data_source": "benchmark",
+            "reward_model": {"ground_truth": row.get("answer", "")},
+        }
+        for row in rows
+    ).to_parquet(out)
 
 
 def arguments(out, steps, prompts, samples, prompt, reply, *more):
@@ -69,10 +75,11 @@ def arguments(out, steps, prompts, samples, prompt, reply, *more):
 def main(model, data, steps, out, *sizes):
     out = Path(out).resolve()
     with_full_vocabulary(Path(model), out / "model")
-    write_rows(Path(data), out / "rows.parquet")
+    write_rows(Path(data.split(",")[0]), out / "rows.parquet")
+    write_rows(Path(data.split(",")[-1]), out / "held_out.parquet")
     command = [sys.executable, "-m", "verl.trainer.main_ppo", *arguments(out, steps, *sizes)]
     variables = os.environ | {"PYTHONPATH": f"{HERE}:{os.environ.get('PYTHONPATH', '')}"}
-    step = tokens = 0
+    tokens = 0
     with (
         subprocess.Popen(
             command, stdout=subprocess.PIPE, text=True, cwd=out, env=variables
@@ -81,11 +88,15 @@ def main(model, data, steps, out, *sizes):
     ):
         for line in verl.stdout:
             figures = {name: float(value) for name, value in re.findall(FIGURE, line)}
-            if "perf/total_num_tokens" in figures:
-                step, tokens = step + 1, tokens + figures.pop("perf/total_num_tokens")
-                print(json.dumps({"tokens/total": tokens} | figures), file=metrics)
-                parts = " ".join(f"{name[9:]} {value:.1f}" for name, value in figures.items())
-                print(f"step {step}/{steps} {parts}", flush=True)
+            if figures.keys() & {"perf/total_num_tokens", ACCURACY}:
+                tokens += figures.pop("perf/total_num_tokens", 0)
+                step = int(figures.pop("step"))
+                if ACCURACY in figures:
+                    figures["val/reward"] = figures.pop(ACCURACY)
+                row = {"step": step, "tokens/total": tokens} | figures
+                print(json.dumps(row), file=metrics, flush=True)
+                parts = (f"{n.removeprefix('timing_s/')} {v:.3g}" for n, v in figures.items())
+                print(f"step {step}/{steps}", *parts, flush=True)
             elif "TaskRunner" not in line:  # It prints the whole config.
                 print(line[:300].rstrip(), file=sys.stderr)
     return verl.returncode

@@ -1,0 +1,110 @@
+"""Trains one model on GSM8K here and in verl, with the same settings, and draws held-out accuracy.
+
+Both see the same prompts in the same order. Minutes count from the start of the command.
+A curve that is already in --out is kept, so the two can be run apart.
+"""
+
+import argparse
+import json
+import re
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from step import HERE, Workload, read
+
+SIZES = Workload(max_reply=256).sizes()
+ASK = "{} Think step by step, and end with the answer."
+
+
+def write_rows(source, out):
+    with out.open("w") as file:
+        for row in read(source):
+            answer = row["answer"].split("#### ")[-1].replace(",", "")
+            print(json.dumps({"prompt": ASK.format(row["question"]), "answer": answer}), file=file)
+    return out
+
+
+def ours(given, train, test, folder):
+    keys = {"recipe": HERE / "workload.yaml", "model.path": given.model, "run.dir": folder}
+    keys |= {"data.train": train, "data.val": test, "cluster.gpus": 1, "actor.lr": given.lr}
+    keys |= {"reward.function": HERE / "last_number.py:reward"}
+    keys |= {"run.steps": given.steps, "run.eval_every": given.eval_every}
+    overrides = [f"{key}={value}" for key, value in (keys | SIZES).items()]
+    return [sys.executable, "-m", "rlhf.train", *overrides, *given.overrides]
+
+
+def verl(given, train, test, folder):
+    settings = f"""@actor.optim.lr={given.lr} @actor.optim.weight_decay=0
+        reward.custom_reward_function.name=accuracy
+        trainer.val_before_train=true trainer.test_freq={given.eval_every} {given.verl}"""
+    run = [HERE / "verl_step.py", given.model, f"{train},{test}", given.steps, folder]
+    return [*shlex.split(given.verl_python), *run, *SIZES.values(), *settings.split()]
+
+
+def curve(command, folder):
+    """Each evaluation's step, minutes and accuracy."""
+    began, minutes = time.perf_counter(), {}
+    with subprocess.Popen([*map(str, command)], stdout=subprocess.PIPE, text=True) as trainer:
+        for line in trainer.stdout:
+            if ended := re.match(r"step +(\d+)/", line):
+                minutes[int(ended[1])] = (time.perf_counter() - began) / 60
+            print(line[:200].rstrip(), file=sys.stderr, flush=True)
+    if trainer.returncode:
+        sys.exit(f"The run in {folder} failed")
+    rows = [row for row in read(folder / "metrics.jsonl") if "val/reward" in row]
+    return [
+        {"step": row["step"], "minutes": minutes[row["step"]], "accuracy": row["val/reward"]}
+        for row in rows
+    ]
+
+
+def draw(curves, image):
+    from matplotlib import pyplot
+
+    figure, axes = pyplot.subplots(1, 2, figsize=(8, 3.2), sharey=True, layout="constrained")
+    for axis, (key, label) in zip(
+        axes, [("step", "step"), ("minutes", "GPU minutes")], strict=True
+    ):
+        for name, points in curves.items():
+            axis.plot([p[key] for p in points], [p["accuracy"] for p in points], "o-", label=name)
+        axis.set_xlabel(label)
+    axes[0].set_ylabel("held-out accuracy")
+    axes[0].legend()
+    axes[1].set_xlim(left=0)
+    figure.savefig(image, dpi=90)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="a folder")
+    parser.add_argument("train", type=Path, help="GSM8K's training set as JSON Lines")
+    parser.add_argument("test", type=Path, help="its test set")
+    parser.add_argument("overrides", nargs="*", help="for rlhf.train")
+    parser.add_argument("--only", choices=["rlhf", "verl"])
+    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--eval-every", type=int, default=10)
+    parser.add_argument("--lr", type=float, default=1e-5)
+    parser.add_argument("--verl", default="", help="verl's overrides, in one string")
+    parser.add_argument("--verl-python", default="python", help="starts verl's environment")
+    parser.add_argument("--out", type=Path, default=Path("runs/gsm8k"))
+    parser.add_argument("--image", help="a PNG file to draw; needs matplotlib")
+    given = parser.parse_intermixed_args()
+    given.out.mkdir(parents=True, exist_ok=True)
+    data = [write_rows(getattr(given, n), given.out / f"{n}.jsonl") for n in ("train", "test")]
+    for name, command in {"rlhf": ours, "verl": verl}.items():
+        if given.only in (None, name) and not (file := given.out / f"{name}.json").exists():
+            folder = Path(tempfile.mkdtemp(prefix=f"{name}-", dir=given.out))
+            file.write_text(json.dumps(curve(command(given, *data, folder), folder)))
+    curves = {file.stem: json.loads(file.read_text()) for file in sorted(given.out.glob("*.json"))}
+    for name, points in curves.items():
+        print(name, *("{accuracy:.1%} at {minutes:.1f} min;".format(**point) for point in points))
+    if given.image:
+        draw(curves, given.image)
+
+
+if __name__ == "__main__":
+    main()
