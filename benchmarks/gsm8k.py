@@ -1,6 +1,7 @@
 """Trains one model on GSM8K here and in verl, with the same settings, and draws held-out accuracy.
 
 Both see the same prompts in the same order. Minutes count from the start of the command.
+verl runs in its faster bypass mode: it clips the ratio to the engine, where `rlhf` weights by it.
 A curve that is already in --out is kept, so the two can be run apart.
 """
 
@@ -20,9 +21,9 @@ SIZES = Workload(max_reply=256).sizes()
 ASK = "{} Think step by step, and end with the answer."
 
 
-def write_rows(source, out):
+def write_rows(rows, out):
     with out.open("w") as file:
-        for row in read(source):
+        for row in rows:
             answer = row["answer"].split("#### ")[-1].replace(",", "")
             print(json.dumps({"prompt": ASK.format(row["question"]), "answer": answer}), file=file)
     return out
@@ -52,7 +53,8 @@ def curve(command, folder):
         for line in trainer.stdout:
             if ended := re.match(r"step +(\d+)/", line):
                 minutes[int(ended[1])] = (time.perf_counter() - began) / 60
-            print(line[:200].rstrip(), file=sys.stderr, flush=True)
+                line = f"{minutes[int(ended[1])]:.2f} min: {line}"
+            print(line[:400].rstrip(), file=sys.stderr, flush=True)
     if trainer.returncode:
         sys.exit(f"The run in {folder} failed")
     rows = [row for row in read(folder / "metrics.jsonl") if "val/reward" in row]
@@ -94,11 +96,14 @@ def main():
     parser.add_argument("--image", help="a PNG file to draw; needs matplotlib")
     given = parser.parse_intermixed_args()
     given.out.mkdir(parents=True, exist_ok=True)
-    data = [write_rows(getattr(given, n), given.out / f"{n}.jsonl") for n in ("train", "test")]
+    rows = read(given.train)
+    whole_steps = rows[: len(rows) - len(rows) % Workload.prompts]  # verl drops the rest.
+    train = write_rows(whole_steps, given.out / "train.jsonl")
+    test = write_rows(read(given.test), given.out / "test.jsonl")
     for name, command in {"rlhf": ours, "verl": verl}.items():
         if given.only in (None, name) and not (file := given.out / f"{name}.json").exists():
             folder = Path(tempfile.mkdtemp(prefix=f"{name}-", dir=given.out))
-            file.write_text(json.dumps(curve(command(given, *data, folder), folder)))
+            file.write_text(json.dumps(curve(command(given, train, test, folder), folder)))
     curves = {file.stem: json.loads(file.read_text()) for file in sorted(given.out.glob("*.json"))}
     for name, points in curves.items():
         print(name, *("{accuracy:.1%} at {minutes:.1f} min;".format(**point) for point in points))

@@ -37,7 +37,8 @@ trainer.n_gpus_per_node=1 trainer.val_before_train=false trainer.save_freq=-1 tr
 +ray_kwargs.ray_init.include_dashboard=false +ray_kwargs.ray_init.address=local
 """
 ACCURACY = "val-core/benchmark/acc/mean@1"
-FIGURE = rf"(\bstep|timing_s/\w+|perf/total_num_tokens|{ACCURACY}):(?:np\.\w+\()?([\d.e+-]+)"
+NAMES = r"\bstep|timing_s/\w+|perf/total_num_tokens|actor/(?:ppo_kl|grad_norm)|critic/score/mean"
+FIGURE = rf"({NAMES}|{ACCURACY}):(?:np\.\w+\()?([\d.e+-]+)"
 
 
 def with_full_vocabulary(model, out):
@@ -49,6 +50,7 @@ def with_full_vocabulary(model, out):
     tokenizer = json.loads((model / "tokenizer.json").read_text())
     words = tokenizer["model"]["vocab"]
     size = json.loads((model / "config.json").read_text())["vocab_size"]
+    words |= {token["content"]: token["id"] for token in tokenizer["added_tokens"]}
     words |= {f"w{n}w": n for n in range(len(words), size)}
     (out / "tokenizer.json").write_text(json.dumps(tokenizer))
 
