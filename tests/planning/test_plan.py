@@ -3,6 +3,7 @@
 import re
 import time
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -12,6 +13,7 @@ from planned import HUGE, MEDIUM, SEVEN, SMALL, plan
 from rlhf.config.compose import compose
 from rlhf.config.schema import Config
 from rlhf.errors import InputError
+from rlhf.models.shape import Experts
 from rlhf.planning import plan_view
 from rlhf.planning.nodes import GIB, Node, described
 from rlhf.planning.plan import make_plan
@@ -203,3 +205,13 @@ def test_a_replica_larger_than_a_node_takes_equal_shares_of_several():
 def test_fp8_and_speculation_are_refused_where_they_would_not_hold(overrides, message):
     with pytest.raises(InputError, match=message):
         plan("1x2x80", overrides, SMALL)
+
+
+def test_speculation_is_refused_for_hybrids_and_replayed_routes():
+    drafts = "rollout.speculative_tokens=2"
+    with pytest.raises(InputError, match="does not work with a recurrent state"):
+        plan("1x1x80", drafts, replace(SMALL, mixer_size=896, state=100_000))
+    routed = replace(SMALL, experts=Experts(8, 2, 128, 66_000_000, 24, tuple(range(24))))
+    with pytest.raises(InputError, match="does not work with replayed routes"):
+        plan("1x1x80", drafts, routed)
+    assert plan("1x1x80", f"{drafts} model.replay_routes=false", routed).engine == "vllm"
