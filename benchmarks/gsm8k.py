@@ -21,6 +21,11 @@ SIZES = Workload(max_reply=256).sizes()
 ASK = "{} Think step by step, and end with the answer."
 
 
+def easier(source, most_lines):
+    """A worked solution has a line for each step, and then one for the answer."""
+    return [row for row in read(source) if row["answer"].count("\n") <= most_lines]
+
+
 def write_rows(rows, out):
     with out.open("w") as file:
         for row in rows:
@@ -87,19 +92,20 @@ def main():
     parser.add_argument("test", type=Path, help="its test set")
     parser.add_argument("overrides", nargs="*", help="for rlhf.train")
     parser.add_argument("--only", choices=["rlhf", "verl"])
-    parser.add_argument("--steps", type=int, default=30)
-    parser.add_argument("--eval-every", type=int, default=10)
-    parser.add_argument("--lr", type=float, default=1e-5)
+    parser.add_argument("--solution-lines", type=int, default=2, help="drops harder problems")
+    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--eval-every", type=int, default=5)
+    parser.add_argument("--lr", type=float, default=1e-4)
     parser.add_argument("--verl", default="", help="verl's overrides, in one string")
     parser.add_argument("--verl-python", default="python", help="starts verl's environment")
     parser.add_argument("--out", type=Path, default=Path("runs/gsm8k"))
     parser.add_argument("--image", help="a PNG file to draw; needs matplotlib")
     given = parser.parse_intermixed_args()
     given.out.mkdir(parents=True, exist_ok=True)
-    rows = read(given.train)
+    rows = easier(given.train, given.solution_lines)
     whole_steps = rows[: len(rows) - len(rows) % Workload.prompts]  # verl drops the rest.
     train = write_rows(whole_steps, given.out / "train.jsonl")
-    test = write_rows(read(given.test), given.out / "test.jsonl")
+    test = write_rows(easier(given.test, given.solution_lines), given.out / "test.jsonl")
     for name, command in {"rlhf": ours, "verl": verl}.items():
         if given.only in (None, name) and not (file := given.out / f"{name}.json").exists():
             folder = Path(tempfile.mkdtemp(prefix=f"{name}-", dir=given.out))
