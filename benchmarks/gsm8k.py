@@ -2,7 +2,7 @@
 
 Both see the same prompts in the same order. Minutes count from the start of the command.
 verl runs in its faster bypass mode: it clips the ratio to the engine, where `rlhf` weights by it.
-A curve that is already in --out is kept, so the two can be run apart.
+With --only, the other's curve in --out is kept, so the two can be run apart.
 """
 
 import argparse
@@ -107,9 +107,10 @@ def main():
     train = write_rows(whole_steps, given.out / "train.jsonl")
     test = write_rows(easier(given.test, given.solution_lines), given.out / "test.jsonl")
     for name, command in {"rlhf": ours, "verl": verl}.items():
-        if given.only in (None, name) and not (file := given.out / f"{name}.json").exists():
+        if given.only in (None, name):
             folder = Path(tempfile.mkdtemp(prefix=f"{name}-", dir=given.out))
-            file.write_text(json.dumps(curve(command(given, train, test, folder), folder)))
+            points = curve(command(given, train, test, folder), folder)
+            (given.out / f"{name}.json").write_text(json.dumps(points))
     curves = {file.stem: json.loads(file.read_text()) for file in sorted(given.out.glob("*.json"))}
     for name, points in curves.items():
         print(name, *("{accuracy:.1%} at {minutes:.1f} min;".format(**point) for point in points))
