@@ -3,7 +3,6 @@
 import contextlib
 import fcntl
 import json
-import os
 import secrets
 import time
 from collections.abc import Callable, Iterator
@@ -186,7 +185,7 @@ def check_visible(used: list[Node], folder: Path, store: Store, files: list[str]
             mark.parent.mkdir(parents=True, exist_ok=True)
             mark.touch()
         paths = [*map(str, marks), *files]
-        unseen = survey.on_nodes(list(nodes), _missing, paths, survey.working_dir())
+        unseen = survey.on_nodes(list(nodes), survey.missing, paths, survey.working_dir())
     except OSError as error:
         raise InputError(f"run.checkpoint_dir={store.url}: cannot write there: {error}") from error
     finally:
@@ -205,8 +204,3 @@ def check_visible(used: list[Node], folder: Path, store: Store, files: list[str]
                 f"{key}={Path(missing[0]).parent} is not visible on node {node.address}. "
                 "Choose a folder on storage that every node shares"
             )
-
-
-def _missing(paths: list[str], working_dir: str | None) -> list[str]:
-    found = [os.path.join(working_dir or "", os.path.expanduser(path)) for path in paths]
-    return [path for path, place in zip(paths, found, strict=True) if not os.path.exists(place)]

@@ -14,7 +14,7 @@ from rlhf.planning.plan import Plan
 from rlhf.processes.worker import Failure
 from rlhf.rewards import Score
 from rlhf.rollout import followers
-from rlhf.rollout.engines import Engine, EngineSetup, start_engine
+from rlhf.rollout.engines import Engine, EngineSetup, prepare_engine, start_engine
 from rlhf.rollout.scoring import Scorer
 from rlhf.rollout.texts import Decoder
 from rlhf.runtime.host import WorkerInfo, stores_part
@@ -37,6 +37,7 @@ class Replica(SyncedReplica):
         judges: list[Any],
         further: followers.Followers | None = None,
     ) -> None:
+        prepare_engine(config, plan)
         self.config, self.tokenizer = config, source.tokenizer()
         stop_tokens = source.stop_tokens(self.tokenizer)
         self._players: dict[str, Player] = {}

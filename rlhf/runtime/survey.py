@@ -21,7 +21,10 @@ RELEASE_S = 8
 
 
 def on_nodes(ids: list[str], function: Callable[..., T], *args: Any) -> list[T]:
-    """Run a function once on each node, even on one with no free CPU."""
+    """Run a function once on each node, even on one with no free CPU.
+
+    The node imports its module first, so one that brings torch costs the start seconds.
+    """
     task = ray.remote(num_cpus=0, max_retries=0)(function)
     calls = [task.options(label_selector={"ray.io/node-id": id}).remote(*args) for id in ids]
     try:
@@ -122,6 +125,12 @@ def when_ready(plan: Callable[[list[Node]], T], timeout_s: float, say: Callable[
 def working_dir() -> str | None:
     """Where workers go so that relative paths mean the same. None if Ray ships a copy there."""
     return None if ray.get_runtime_context().runtime_env.get("working_dir") else os.getcwd()
+
+
+def missing(paths: list[str], working_dir: str | None) -> list[str]:
+    """Those that the calling node cannot see."""
+    found = [os.path.join(working_dir or "", os.path.expanduser(path)) for path in paths]
+    return [path for path, place in zip(paths, found, strict=True) if not os.path.exists(place)]
 
 
 def lasting(path: Path) -> Path:

@@ -21,6 +21,7 @@ from harness import PLUGINS
 from plain_attention import attention_errors
 
 from rlhf.models.logits import LogitRule
+from rlhf.runtime import devices
 from rlhf.training.backends.hf import inputs, lora, network
 from rlhf.training.stash import Stash
 
@@ -111,6 +112,12 @@ def test_the_fast_path_has_the_plain_gradient(train, model, settings):
 def test_flash_attention_over_shared_prompts(groups, window):
     errors = attention_errors(groups, window, torch.device("cuda"), torch.bfloat16, size=64)
     assert max(errors) < 0.02  # With a few tokens, bf16 gradients are off by over 0.01.
+
+
+def test_the_driver_names_a_gpu_as_torch_does():
+    assert devices.uuid(0) == str(torch.cuda.get_device_properties(0).uuid)
+    with pytest.raises(RuntimeError, match="cuDeviceGet with CUDA error"):
+        devices.uuid(torch.cuda.device_count())
 
 
 def test_one_compilation_serves_every_length():

@@ -57,6 +57,7 @@ def records(result):
         + CONTEXTS,
         "actor.sequence_parallel=2 actor.ranks=2 actor.offload=true placement.sleep=true",
         pytest.param(f"actor.ranks=2 {STREAM} {SMALL_BUCKETS}", marks=pytest.mark.long),
+        pytest.param("actor.compile=true algorithm.kl_coef=0.1", marks=pytest.mark.long),
         pytest.param("actor.sequence_parallel=2 actor.ranks=2", marks=pytest.mark.long),
         pytest.param(
             "actor.backend=fsdp actor.ranks=4 actor.shard_size=2 actor.sequence_parallel=2 "

@@ -1,6 +1,8 @@
 """What a replica needs of an inference engine: tokens in, tokens out, and a way into its ranks."""
 
+import os
 import pkgutil
+import platform
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -12,6 +14,7 @@ from rlhf.errors import RunError
 from rlhf.models import Shape, Source
 from rlhf.planning import footprint
 from rlhf.planning.plan import Plan
+from rlhf.runtime import forks
 from rlhf.samples import Images, Reply, Sampling
 from rlhf.sync.synced import SyncableEngine
 
@@ -76,6 +79,19 @@ def routes_of(reported: np.ndarray | None, shape: Shape, tokens: int) -> np.ndar
         raise RunError("the engine did not report a reply's routes. Set model.replay_routes=false")
     rows = reported.reshape(-1, shape.layers, shape.experts.chosen)
     return rows[:tokens, shape.experts.routed_layers].astype(np.int16)
+
+
+def forks_processes(config: Config, plan: Plan) -> bool:
+    """Whether vLLM's processes are forks. On a CPU, in WSL and for NUMA it needs fresh ones."""
+    chosen = os.environ.get("VLLM_WORKER_MULTIPROC_METHOD")
+    fresh = "microsoft" in platform.release().lower() or config.rollout.engine_args.get("numa_bind")
+    return (plan.engine, plan.device) == ("vllm", "cuda") and not fresh and chosen != "spawn"
+
+
+def prepare_engine(config: Config, plan: Plan) -> None:
+    """Begin what `start_engine` would have to wait for."""
+    if forks_processes(config, plan):
+        forks.start_server("vllm.v1.engine.async_llm")
 
 
 def start_engine(setup: EngineSetup) -> Engine:

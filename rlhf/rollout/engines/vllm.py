@@ -13,6 +13,7 @@ from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader import reload
 from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine import utils as launcher
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
@@ -20,7 +21,14 @@ from rlhf.errors import RunError
 from rlhf.models import vision
 from rlhf.planning.footprint import PREFILL_TOKENS
 from rlhf.planning.nodes import GIB
-from rlhf.rollout.engines import STREAM_TOKENS, EngineSetup, routes_of, vllm_scheduler
+from rlhf.rollout.engines import (
+    STREAM_TOKENS,
+    EngineSetup,
+    forks_processes,
+    routes_of,
+    vllm_scheduler,
+)
+from rlhf.runtime import forks
 from rlhf.samples import Images, Reply, Sampling
 from rlhf.sync.receiver import Receiver
 
@@ -63,6 +71,8 @@ class Engine:
         self._stop_tokens, self._stop_strings = setup.stop_tokens, setup.stop_strings()
         self._requests, self._shape = 0, setup.source.shape()
         self._replays = setup.plan.replay_routes
+        if forks_processes(setup.config, setup.plan):  # The scheduler then forks the ranks itself.
+            launcher.get_mp_context = forks.Context
         self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**_arguments(setup)))
 
     @property

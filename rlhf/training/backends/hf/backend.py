@@ -24,7 +24,7 @@ from rlhf.training.backends import (
     Outputs,
     TrainBackend,
 )
-from rlhf.training.backends.hf import experts, inputs, lora, self_check
+from rlhf.training.backends.hf import experts, inputs, lora, self_check, warm_up
 from rlhf.training.backends.hf.network import Classifier, Network, Policy, ValueModel
 from rlhf.training.backends.hf.sharding import FrozenSharding, Sharding, ShardingSetup, trainable
 from rlhf.training.backends.hf.whole import Whole
@@ -53,6 +53,12 @@ class HfBackend(TrainBackend):
         recomputed = plan.memory.gradient_checkpointing and setup.model.trained
         self.network.tune_layers(plan.compile and not why_padded, recomputed)
         self._replays = setup.model.trained and self._kind == "policy"
+        if not why_padded and warm_up.applies(setup, self._shape):
+            rows = warm_up.rows(plan.memory.micro_batch_tokens, self._shape)
+            with torch.set_grad_enabled(setup.model.trained):
+                first, *_ = self._run(inputs.packed(rows, self._device, self._sequence_group))
+            if setup.model.trained:
+                self.sharding.backward(0 * first.sum())  # It adds nothing to the first update.
 
     def _build(self, setup: BackendSetup) -> Network:
         spec, config, dtype = setup.model, setup.config, DTYPES[setup.plan.dtype]
