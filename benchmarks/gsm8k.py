@@ -1,6 +1,6 @@
 """Trains one model on GSM8K here and in verl, with the same settings, and draws held-out accuracy.
 
-Both see the same prompts in the same order. Minutes count from the start of the command.
+Both see the same prompts in the same order. Minutes count from the first evaluation's end.
 verl runs in its faster bypass mode: it clips the ratio to the engine, where `rlhf` weights by it.
 With --only, the other's curve in --out is kept, so the two can be run apart.
 """
@@ -63,10 +63,8 @@ def curve(command, folder):
     if trainer.returncode:
         sys.exit(f"The run in {folder} failed")
     rows = [row for row in read(folder / "metrics.jsonl") if "val/reward" in row]
-    return [
-        {"step": row["step"], "minutes": minutes[row["step"]], "accuracy": row["val/reward"]}
-        for row in rows
-    ]
+    points = [(row["step"], minutes[row["step"]] - minutes[0], row["val/reward"]) for row in rows]
+    return [dict(zip(("step", "minutes", "accuracy"), point, strict=True)) for point in points]
 
 
 def draw(curves, image):
@@ -93,8 +91,8 @@ def main():
     parser.add_argument("overrides", nargs="*", help="for rlhf.train")
     parser.add_argument("--only", choices=["rlhf", "verl"])
     parser.add_argument("--solution-lines", type=int, default=2, help="drops harder problems")
-    parser.add_argument("--steps", type=int, default=20)
-    parser.add_argument("--eval-every", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--eval-every", type=int, default=3)
     parser.add_argument("--lr", type=float, default=1e-4)
     parser.add_argument("--verl", default="", help="verl's overrides, in one string")
     parser.add_argument("--verl-python", default="python", help="starts verl's environment")
@@ -102,6 +100,12 @@ def main():
     parser.add_argument("--image", help="a PNG file to draw; needs matplotlib")
     given = parser.parse_intermixed_args()
     given.out.mkdir(parents=True, exist_ok=True)
+    shared = ["model", "train", "test", "solution_lines", "steps", "eval_every", "lr"]
+    settings = " ".join(f"{name}={getattr(given, name)}" for name in shared)
+    kept = given.out / "settings.txt"
+    if given.only and kept.exists() and kept.read_text() != settings:
+        parser.error(f"the curves in {given.out} are for {kept.read_text()}. Choose another --out")
+    kept.write_text(settings)
     rows = easier(given.train, given.solution_lines)
     whole_steps = rows[: len(rows) - len(rows) % Workload.prompts]  # verl drops the rest.
     train = write_rows(whole_steps, given.out / "train.jsonl")

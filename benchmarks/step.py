@@ -140,6 +140,7 @@ def main():
         help="a verl setting to try: its overrides in one string, which may be empty",
     )
     parser.add_argument("--verl-python", default="python", help="starts verl's environment")
+    parser.add_argument("--peers-only", action="store_true", help="leaves out rlhf's own run")
     parser.add_argument("--peer-steps", "--trl-steps", type=int, default=4)
     given = parser.parse_intermixed_args()
     if min(given.steps, given.peer_steps) < 2:
@@ -157,15 +158,17 @@ def main():
             str(workload.mean_reply),
         ]
         subprocess.run([sys.executable, *make], check=True)
-    folder = Path(tempfile.mkdtemp(prefix="rlhf-", dir=given.out))
     data = given.data
     if workload.questions > 1:
         data = join_questions(data, workload.questions, given.out / f"{given.workload}.jsonl")
-    keys = {"recipe": HERE / "workload.yaml", "model.path": model, "data.train": data}
-    keys |= {"run.steps": given.steps, "run.dir": folder, "cluster.gpus": 1}
-    overrides = [f"{key}={value}" for key, value in (keys | workload.sizes()).items()]
-    command = [sys.executable, "-m", "rlhf.train", *overrides, *given.overrides]
-    print(json.dumps(ours := measure("rlhf", command, folder)), flush=True)
+    ours = {}
+    if not given.peers_only:
+        folder = Path(tempfile.mkdtemp(prefix="rlhf-", dir=given.out))
+        keys = {"recipe": HERE / "workload.yaml", "model.path": model, "data.train": data}
+        keys |= {"run.steps": given.steps, "run.dir": folder, "cluster.gpus": 1}
+        overrides = [f"{key}={value}" for key, value in (keys | workload.sizes()).items()]
+        command = [sys.executable, "-m", "rlhf.train", *overrides, *given.overrides]
+        print(json.dumps(ours := measure("rlhf", command, folder)), flush=True)
     starts = {"trl": [sys.executable], "verl": shlex.split(given.verl_python)}
     for peer, python in starts.items():
         speeds = []
@@ -176,7 +179,7 @@ def main():
             theirs = measure(f"{peer} {setting}", [*python, *map(str, command)], folder)
             print(json.dumps(theirs), flush=True)
             speeds += [] if "failed" in theirs else [theirs["tokens_a_second"]]
-        if speeds and "failed" not in ours:
+        if speeds and "tokens_a_second" in ours:
             ratio = ours["tokens_a_second"] / max(speeds)
             print(f"{ratio:.2f} times the tokens a second of {peer}'s best setting")
     if "failed" in ours:

@@ -132,7 +132,8 @@ async def _check_listeners(replica):
 
 
 async def _kill_child(replica):
-    (child,) = [p for p in psutil.Process().children() if p.name().startswith(ENGINE_PROCESSES)]
+    family = psutil.Process().children(recursive=True)
+    (child,) = [p for p in family if p.name().startswith(ENGINE_PROCESSES)]
     # The check for leftovers finds processes by their output.
     assert os.path.samefile(f"/proc/{child.pid}/fd/2", "/proc/self/fd/2")
     child.kill()

@@ -42,6 +42,7 @@ def test_replies_have_the_models_distribution(train, model, settings):
     result = train(f"run.loop={PLUGINS}/recording.py:replies", *sizes, *sampling, *settings.split())
     log = (result.folder / "logs/rollout-0.log").read_text()
     assert ("leaves scheduling to vLLM" in log) == ("speculative" in settings)
+    assert "must use the `spawn`" not in log, "vLLM's processes import anew"
     exact, gaps, surprises, variance = plain.load(model), [], 0, 0
     records = [torch.load(result.folder / f"step-{step}.pt") for step in (1, 2)]
     for sample in records[0]["samples"] + records[1]["samples"]:

@@ -52,7 +52,7 @@ def watch_sleep(run):
 
 
 async def kill_engine(replica):
-    (engine,) = [p for p in psutil.Process().children() if "EngineCor" in p.name()]
+    (engine,) = [p for p in psutil.Process().children(recursive=True) if "EngineCor" in p.name()]
     os.kill(engine.pid, signal.SIGKILL)
 
 
