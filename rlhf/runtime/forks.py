@@ -22,8 +22,10 @@ class _Process(context.ForkServerProcess):
         super().start()
 
     def run(self) -> None:
-        os.environ.clear()
-        os.environ.update(self._variables)
+        """Only what differs is written: `setproctitle` finds its way by the original strings."""
+        for name in os.environ.keys() - self._variables.keys():
+            del os.environ[name]
+        os.environ.update(self._variables.items() - os.environ.items())
         super().run()
 
 
