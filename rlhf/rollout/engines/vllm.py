@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import aclosing, contextmanager
 from typing import Any
 
-from vllm import AsyncEngineArgs, SamplingParams
+from vllm import AsyncEngineArgs, SamplingParams, envs
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader import reload
 from vllm.platforms import current_platform
@@ -210,6 +210,8 @@ def _arguments(setup: EngineSetup) -> dict[str, Any]:
     elif setup.source.shape().tower:
         ours |= {"language_model_only": True}
     if plan.device == "cuda":
+        # Or a cold and a warm start each have their own, as has every model and length.
+        os.environ.setdefault("TRITON_CACHE_DIR", f"{envs.VLLM_CACHE_ROOT}/triton")
         # With the cache's size given, the fraction sizes nothing. vLLM only refuses to start unless
         # that much is free, which a neighbour's cached memory would upset.
         sized = config.rollout.engine_args.get("kv_cache_memory_bytes", plan.memory.cache_bytes)
