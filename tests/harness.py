@@ -64,6 +64,23 @@ def small_run(model, prompts):
     ]
 
 
+def long_prompts(folder, model, *lengths):
+    """Overrides for one step on prompts of so many characters, which records the actor's passes."""
+    rows = [{"prompt": (QUESTIONS[number] * n)[:n]} for number, n in enumerate(lengths)]
+    (folder / "long.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return [
+        f"model.path={model}",
+        f"data.train={folder / 'long.jsonl'}",
+        f"data.prompts_per_step={len(lengths)}",
+        f"data.max_prompt_tokens={max(lengths) + 30}",
+        "rollout.samples_per_prompt=16",
+        "rollout.max_new_tokens=24",
+        "algorithm.kl_coef=0.1",
+        f"run.loop={PLUGINS}/recording.py:passes",
+        "run.steps=1",
+    ]
+
+
 def train(folder, *overrides, expect=0):
     printed = io.StringIO()
     with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):

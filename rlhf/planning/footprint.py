@@ -1,5 +1,6 @@
 """The bytes that one rank of each role holds, on its device and on the host."""
 
+import bisect
 from dataclasses import dataclass
 
 from rlhf.config import mixture
@@ -27,6 +28,11 @@ PREFILL_TOKENS = 8192
 ENGINE_GRAPHS = 0.6 * GIB
 MIXER = 120
 """Bytes for each number that a recurrent mixer puts out, while it is recomputed in plain torch."""
+PROMPTS = 5
+"""A micro-batch may stretch to so many times its last prompt's length, to hold more of its replies.
+
+Beyond that, to compute the prompt once more costs less than to recompute every layer.
+"""
 SLACK = 1.04
 """The allocator's pages that tensors fill only in part."""
 
@@ -111,27 +117,58 @@ class Footprint:
         shares = config.algorithm.minibatches * ranks // config.actor.sequence_parallel
         return ranks > 1 and can_sum_locally(config.actor) and self.step_tokens > shares * tokens
 
-    def pass_tokens(self, budget: int) -> int:
-        """The most that one rank attends with, in micro-batches of `budget`."""
+    def held_tokens(self, budget: int) -> int:
+        """The largest micro-batch that does not stretch, under a `budget` of tokens."""
         whole = self.longest * (2 if self.config.algorithm.name in PAIRED else 1)  # Never split.
-        return min(max(budget, whole), self.step_tokens) // self.config.actor.sequence_parallel
+        return min(max(budget, whole), self.step_tokens)
 
-    def working(self, role: str, tokens: int, recompute: bool, local_sum: bool) -> float:
-        """The peak of a trainer's rank, with micro-batches of `tokens`."""
-        config, shape = self.config, self.shapes[role]
-        tokens = self.pass_tokens(tokens)
+    def most_tokens(self, budget: int, recompute: bool) -> int:
+        """A bound for one that stretches, which makes room by recomputing some layers.
+
+        If parameters are sharded, all ranks would have to recompute the same ones.
+        """
+        config, actor, held = self.config, self.config.actor, self.held_tokens(budget)
+        chosen = actor.micro_batch_tokens or actor.gradient_checkpointing is not None
+        if chosen or recompute or actor.backend != "deepspeed" or actor.zero_stage == 3:
+            return held
+        prompt = config.data.max_prompt_tokens
+        group = prompt + config.rollout.samples_per_prompt * config.rollout.max_new_tokens
+        return max(held, min(group, PROMPTS * prompt, 4 * held))
+
+    def stretches(self, role: str, budget: int, recompute: bool) -> list[int]:
+        """The tokens that fit in a micro-batch's memory, if 0, 1, 2... layers are recomputed."""
+        held, most = self.held_tokens(budget), self.most_tokens(budget, recompute)
+        if not self._trained(role):
+            return [most]
+        found, room = [held], self._passes(role, held, 0)
+        while found[-1] < most and len(found) <= self.shapes[role].layers:
+            sizes = range(found[-1] + 1, most + 1)
+            more = bisect.bisect(sizes, room, key=lambda n: self._passes(role, n, len(found)))
+            found.append(found[-1] + more)
+        return found
+
+    def _passes(self, role: str, tokens: int, recomputed: int) -> float:
+        """What the passes over one micro-batch need, with so many layers `recomputed`."""
+        shape, tokens = self.shapes[role], tokens // self.config.actor.sequence_parallel
         layer = tokens * kept_per_token(shape, self.width, self.compiled)
         logits = HEAD_CHUNK[self.device] * (role in ("actor", "reference"))
         head = (8 if self.compiled else 18) * logits + 3 * self.width * tokens * shape.hidden
-        mixer = tokens * MIXER * shape.mixer_size
-        busy: float = max(layer + mixer, head)
+        mixer, kept = tokens * MIXER * shape.mixer_size, shape.layers - recomputed
+        if not (trained := self._trained(role)):
+            return max(layer + mixer, head)
+        total: float = kept * layer + recomputed * tokens * self.width * shape.hidden
+        if shape.experts and trained < shape.experts.parameters:  # They are merged to run.
+            total += (2 + max(kept, 1)) * self.width * shape.experts.parameters / shape.layers
+        return total + max(layer * (1 + bool(recomputed)) + mixer, head)
+
+    def working(self, role: str, tokens: int, recompute: bool, local_sum: bool) -> float:
+        """The peak of a trainer's rank, with micro-batches of `tokens`."""
+        config, size = self.config, self.held_tokens(tokens)
+        if role == "reference":  # It has no layers to recompute, so it needs more to stretch.
+            size = self.most_tokens(tokens, recompute)
+        busy = passes = self._passes(role, size, self.shapes[role].layers * recompute)
         if trained := self._trained(role):
-            kept = tokens * self.width * shape.hidden if recompute else layer
             embedding = self._largest(role) * (role != "actor" or not config.model.lora_rank)
-            passes: float = shape.layers * kept + max(layer * (1 + recompute) + mixer, head)
-            if shape.experts and trained < shape.experts.parameters:  # They are merged to run.
-                merged = self.width * shape.experts.parameters
-                passes += (2 + (1 if recompute else shape.layers)) * merged / shape.layers
             shards = 1 if local_sum else self._shards(role)
             gradient = 4 * trained / shards * (not config.actor.offload)
             update = 1.5 * gradient * (config.actor.backend == "deepspeed")

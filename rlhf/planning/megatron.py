@@ -106,7 +106,7 @@ class MegatronFootprint(Footprint):
         if role not in TRAINERS:
             return super().working(role, tokens, recompute, local_sum)
         shape, dims, width = self.shapes[role], self._dims(role), self.width
-        attended = self.pass_tokens(tokens)
+        attended = self.held_tokens(tokens) // dims.sequence
         own = attended / dims.tensor
         gathered = width * attended * shape.hidden * (dims.tensor > 1)
         layer = own * kept_per_token(shape, width, self.compiled) + 2 * gathered

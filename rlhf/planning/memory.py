@@ -51,8 +51,8 @@ class Memory:
     """None on CPUs."""
     host_bytes: dict[Node, int] = field(default_factory=dict)
     shortages: list[Shortage] = field(default_factory=list)
-    reply_room: int = 0
-    """Tokens that a micro-batch may hold after its first prompt, however long that is."""
+    stretches: dict[str, list[int]] = field(default_factory=dict)
+    """`Footprint.stretches` of each role. A size that the user set does not stretch."""
 
 
 def choose(footprint: Footprint, layout: Layout) -> Memory:
@@ -63,8 +63,7 @@ def choose(footprint: Footprint, layout: Layout) -> Memory:
     sleep = bool(placement.sleep and beside)
     if footprint.device == "cpu":
         tokens, recompute = actor.micro_batch_tokens or 1024, bool(actor.gradient_checkpointing)
-        memory = estimate.with_hosts(estimate.on_cpus(tokens, recompute, sleep))
-        return replace(memory, reply_room=0 if actor.micro_batch_tokens else tokens // 4)
+        return estimate.completed(estimate.on_cpus(tokens, recompute, sleep))
     may_sleep = placement.sleep is None and not placement.overlap and beside
     sizes = _unless_set(actor.micro_batch_tokens, *MICRO_BATCHES)
     options = [
@@ -74,7 +73,7 @@ def choose(footprint: Footprint, layout: Layout) -> Memory:
         for local_sum in ([True, False] if footprint.gains_from_local_sum(sizes[0]) else [False])
         for tokens in sizes
     ]
-    return estimate.with_hosts(min(options, key=lambda m: (missing(m), estimate.cramped(m))))
+    return estimate.completed(min(options, key=lambda m: (missing(m), estimate.cramped(m))))
 
 
 def missing(memory: Memory) -> float:
@@ -193,6 +192,13 @@ class _Estimate:
             fatal = memory.cache_bytes < self.token * self.footprint.longest
             found.append(Shortage(text, needed - memory.cache_bytes, fatal))
         return found
+
+    def completed(self, memory: Memory) -> Memory:
+        """Add what does not bear on the choice."""
+        chosen = memory.micro_batch_tokens, memory.gradient_checkpointing
+        roles = [] if self.config.actor.micro_batch_tokens else self.layout.trainers
+        stretches = {role: self.footprint.stretches(role, *chosen) for role in roles}
+        return self.with_hosts(replace(memory, stretches=stretches))
 
     def with_hosts(self, memory: Memory) -> Memory:
         """Add each node's host memory. Only state on a GPU node is certain enough to refuse."""

@@ -24,7 +24,8 @@ class BatchDispatcher(Generic[W_co]):
         self._annotating: list[Call[float]] = []
         self._reporters = {own.data_rank: rank for rank, own in enumerate(ranks) if own.reports}
         budget, packed = plan.memory.micro_batch_tokens, not ranks[0].why_padded
-        self._layout = len(self._reporters), budget, packed, paired, plan.memory.reply_room
+        *_, most = plan.memory.stretches.get(group.role, [0])
+        self._layout = len(self._reporters), budget, packed, paired, most
         self._waiting: dict[bool, packing.Sequences] = {True: [], False: []}
 
     @property

@@ -6,6 +6,7 @@ Sequences keep their order, so that neighbours from one group share the pass ove
 import itertools
 from typing import Any
 
+from rlhf.planning.footprint import PROMPTS
 from rlhf.samples import Sequence, Size
 
 EVENNESS = 32
@@ -28,12 +29,12 @@ def _share(plain: list[list[Any]]) -> Share:
 
 
 def cut(
-    sequences: Sequences, budget: int, packed: bool, paired: bool = False, room: int = 0
+    sequences: Sequences, budget: int, packed: bool, paired: bool = False, most: int = 0
 ) -> list[Sequences]:
     """Fill micro-batches up to `budget` tokens. A longer sequence, or pair, gets one to itself.
 
-    If they are not `packed`, every sequence costs as much as the longest. A micro-batch may always
-    hold `room` tokens after its first prompt, or a long one would be computed for each reply.
+    If they are not `packed`, every sequence costs as much as the longest. For more replies to a
+    long prompt, which the next would compute again, a micro-batch stretches to `most` tokens.
     """
     micro_batches: list[Sequences] = []
     current: Sequences = []
@@ -42,20 +43,19 @@ def cut(
     for sequence in sequences:
         prompt_length, length, _, prompt_hash = sequence.size
         whole, prompt = prompt_length + length, (sequence.id[0], prompt_hash)
+        shares = packed and prompt == last_prompt
         if packed:
-            tokens += length if prompt == last_prompt else whole
+            tokens += length if shares else whole
         else:
             longest = max(longest, whole)
             tokens = longest * (len(current) + 1)
-        full = bool(current) and tokens > max(budget, current[0].size.prompt_length + room)
+        full = bool(current) and tokens > max(budget, shares * min(PROMPTS * prompt_length, most))
         if paired and len(current) % 2:
             if full and len(current) > 1:  # Its partner moves on with it.
                 micro_batches.append(current := [current.pop()])
                 first = current[0].size.prompt_length + current[0].size.length
                 longest = max(first, whole)
-                tokens = (
-                    first + (length if prompt == last_prompt else whole) if packed else 2 * longest
-                )
+                tokens = first + (length if shares else whole) if packed else 2 * longest
         elif full or not current:
             micro_batches.append(current := [])
             tokens = longest = whole
@@ -65,28 +65,30 @@ def cut(
 
 
 def full_rounds(
-    sequences: Sequences, ranks: int, budget: int, packed: bool, paired: bool = False, room: int = 0
+    sequences: Sequences, ranks: int, budget: int, packed: bool, paired: bool = False, most: int = 0
 ) -> tuple[Shares, Sequences]:
     """The rounds in which every rank has a full micro-batch, and the sequences left over."""
-    micro_batches = cut(sequences, budget, packed, paired, room)
+    micro_batches = cut(sequences, budget, packed, paired, most)
     ready = max(len(micro_batches) - 1, 0) // ranks * ranks
     rest = [sequence for micro_batch in micro_batches[ready:] for sequence in micro_batch]
     return _deal(micro_batches[:ready], ranks), rest
 
 
 def all_rounds(
-    sequences: Sequences, ranks: int, budget: int, packed: bool, paired: bool = False, room: int = 0
+    sequences: Sequences, ranks: int, budget: int, packed: bool, paired: bool = False, most: int = 0
 ) -> Shares:
     """Every sequence, in the fewest rounds, and in micro-batches about as even as order allows."""
-    micro_batches = cut(sequences, budget, packed, paired, room)
-    if room and all(sequence.size.prompt_length + room <= budget for sequence in sequences):
-        room = 0  # It would only keep short prompts' replies from spreading evenly.
+    micro_batches = cut(sequences, budget, packed, paired, most)
     places = -(-len(micro_batches) // ranks) * ranks
+    stretches = most > budget and any(PROMPTS * s.size.prompt_length > budget for s in sequences)
+    if stretches and len(spread := cut(sequences, budget, packed, paired)) <= places:
+        micro_batches, stretches = spread, False  # Ranks would be idle.
+    most *= stretches
     replies = sum(sequence.size.length for sequence in sequences)
     low, high = replies // max(places, 1) - 1, budget  # No smaller budget can hold them.
     while high - low > max(high // EVENNESS, 1):
         middle = (low + high) // 2
-        if len(smaller := cut(sequences, middle, packed, paired, room)) <= places:
+        if len(smaller := cut(sequences, middle, packed, paired, most)) <= places:
             micro_batches, high = smaller, middle
         else:
             low = middle

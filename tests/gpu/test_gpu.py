@@ -17,7 +17,7 @@ import pytest
 import stored
 import tiny
 import torch
-from harness import PLUGINS
+from harness import PLUGINS, long_prompts
 from plain_attention import attention_errors
 
 from rlhf.models.logits import LogitRule
@@ -112,6 +112,22 @@ def test_the_fast_path_has_the_plain_gradient(train, model, settings):
 def test_flash_attention_over_shared_prompts(groups, window):
     errors = attention_errors(groups, window, torch.device("cuda"), torch.bfloat16, size=64)
     assert max(errors) < 0.02  # With a few tokens, bf16 gradients are off by over 0.01.
+
+
+def test_a_stretched_micro_batch_has_the_plain_gradient(train, tmp_path):
+    """The group exceeds the largest micro-batch, so some of the compiled layers are recomputed."""
+    sizes = {"head_dim": 64, "num_hidden_layers": 8, "max_position_embeddings": 2**15}
+    model = tiny.save(tmp_path / "model", "qwen2", num_key_value_heads=4, **sizes)
+    prompts = long_prompts(tmp_path, model, 16370)
+    result = train(*RECORD, *prompts, *VLLM, "actor.compile=true")
+    record, passes = (torch.load(result.folder / name) for name in ("step-1.pt", "passes.pt"))
+    ((tokens, layers),) = passes
+    assert tokens > 16384 and 0 < layers < 8
+    exact, rounded = plain.load(model, device="cuda"), plain.load(model, device="cuda").bfloat16()
+    found = [plain.grpo(one, one, record["samples"], kl=0.1) for one in (exact, rounded)]
+    expected, noisy = ({name: own.cpu() for name, own in one.items()} for one in found)
+    error, noise = (plain.relative_error(one, expected) for one in (record["actor"], noisy))
+    assert error < 1.5 * noise
 
 
 def test_the_driver_names_a_gpu_as_torch_does():

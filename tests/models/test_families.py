@@ -40,7 +40,7 @@ def one_rank():
 
 
 def plan_of(source, dtype="fp32"):
-    memory = SimpleNamespace(gradient_checkpointing=True, local_sum=False)
+    memory = SimpleNamespace(gradient_checkpointing=True, local_sum=False, stretches={})
     layout, experts = SimpleNamespace(replicas=[[0]]), source.shape().experts
     routed = bool(experts and experts.routed_layers)
     facts = {"dtype": dtype, "device": "cpu", "compile": False, "replay_routes": routed}
@@ -52,7 +52,7 @@ def backend_of(source, dtype="fp32", change=lambda config: None):
     config.actor.backend, config.rollout.temperature = "fsdp", TEMPERATURE
     change(config)
     spec = ModelSpec(source, "policy", True, config.model.lora_rank)
-    info, dims = SimpleNamespace(rank=0, size=1), ParallelDims.of(config.actor, 1)
+    info, dims = SimpleNamespace(role="actor", rank=0, size=1), ParallelDims.of(config.actor, 1)
     return HfBackend(
         BackendSetup(spec, dims, info, torch.device("cpu"), config, plan_of(source, dtype))
     )

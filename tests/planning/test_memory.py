@@ -104,6 +104,21 @@ def test_host_memory_counts_what_sleep_swaps_out():
     assert swapped / GIB == pytest.approx(312, abs=1)  # Sixteen bf16 copies, and Adam's state.
 
 
+def kept_bytes(network, tokens):
+    """What one sequence's forward pass saves for the backward pass, beside the weights."""
+    storages, weights = {}, {p.untyped_storage().data_ptr() for p in network.parameters()}
+
+    def note(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    ids = np.arange(tokens + 1)
+    row = inputs.Row(ids % 300, ids >= 100, 100)
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        network(inputs.packed([row], torch.device("cpu")))
+    return sum(size for start, size in storages.items() if start not in weights)
+
+
 @pytest.mark.parametrize(
     ("kind", "adapters"),
     [("llama", 0), ("llama", 8), ("qwen3", 0), ("gemma3_text", 0), ("qwen3_moe", 0)],
@@ -116,18 +131,9 @@ def test_the_estimate_covers_what_a_layer_keeps_for_the_backward_pass(tmp_path, 
         model.config.save_pretrained(tmp_path)
         if adapters:
             lora.add(model, adapters, None)
-        network, storages = Policy(model, 1.0, LogitRule()), {}
+        network = Policy(model, 1.0, LogitRule())
         network.use_packing(True)
-        weights = {p.untyped_storage().data_ptr() for p in network.parameters()}
-
-        def note(tensor):
-            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-            return tensor
-
-        row = inputs.Row(np.arange(201), np.arange(201) >= 100, 100)
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            network(inputs.packed([row], torch.device("cpu")))
-        return sum(size for start, size in storages.items() if start not in weights) / 200
+        return kept_bytes(network, 200) / 200
 
     measured = -kept(2) + kept(3)
     estimate = footprint.kept_per_token(Source("", str(tmp_path)).shape(), 2, compiled=False)
@@ -163,5 +169,47 @@ def test_on_a_cpu_a_long_prompt_is_computed_once_for_its_group(prompt, passes):
     memory = plan([Node("a", "a", 4, 0)], "data.max_prompt_tokens=7000", SMALL).memory
     size = Size(prompt, 4, 4, 0)
     groups = [Sequence((g, index, 0), size, 0, 4, ()) for g in range(3) for index in range(16)]
-    cut = packing.cut(groups, memory.micro_batch_tokens, packed=True, room=memory.reply_room)
-    assert len(cut) == passes
+    most = memory.stretches["actor"][-1]
+    assert len(packing.cut(groups, memory.micro_batch_tokens, True, most=most)) == passes
+
+
+DOCUMENTS = "data.max_prompt_tokens=8704 rollout.samples_per_prompt=32 rollout.max_new_tokens=200"
+
+
+def test_a_micro_batch_stretches_over_a_long_prompts_whole_group():
+    memory = plan("1x1x80", DOCUMENTS, MEDIUM).memory
+    actor, (reference,) = memory.stretches["actor"], memory.stretches["reference"]
+    assert actor[0] == memory.micro_batch_tokens < actor[-1] == reference == 8704 + 32 * 200
+    assert actor == sorted(actor) and len(actor) < MEDIUM.layers / 2
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "actor.micro_batch_tokens=10240",
+        "actor.gradient_checkpointing=false",
+        "actor.zero_stage=3",
+        "actor.backend=fsdp",
+    ],
+)
+def test_no_layer_is_recomputed_against_a_setting_or_between_gathers(setting):
+    memory = plan("1x2x80", f"{DOCUMENTS} {setting}", MEDIUM).memory
+    assert len(memory.stretches.get("actor", [0])) == 1
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+def test_a_stretched_micro_batch_keeps_no_more_than_a_full_one(tmp_path, kind):
+    experts = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
+    more = experts if kind == "qwen3_moe" else {}
+    model = tiny.model(kind, num_hidden_layers=8, max_position_embeddings=4096, **more)
+    model.config.save_pretrained(tmp_path)
+    limits = "data.max_prompt_tokens=900 rollout.samples_per_prompt=32 rollout.max_new_tokens=100"
+    shape, network = Source("", str(tmp_path)).shape(), Policy(model, 1.0, LogitRule())
+    sizes = plan([Node("a", "a", 4, 0)], limits, shape).memory.stretches
+    network.use_packing(True)
+    network.tune_layers(compiled=False, recompute=False)
+    found = []
+    for layers, tokens in enumerate(sizes["actor"]):
+        network.recomputes = layers
+        found.append(kept_bytes(network, tokens))
+    assert sizes["actor"][-1] > 3 * sizes["actor"][0] and max(found) < 1.05 * found[0]

@@ -112,3 +112,20 @@ def last_logprobs(run):
     record = tokens(payload) | {"actor": payload["old_logprobs"].tolist()}
     record["base"] = payload["reference_logprobs"].tolist()
     torch.save(record, f"{run.config.run.dir}/last.pt")
+
+
+def _watch_passes(worker):
+    network, worker.passes = worker.backend.network, []
+
+    def note(_, arguments):
+        worker.passes.append((arguments[0].ids.shape[1], network.recomputes))
+
+    network.register_forward_pre_hook(note)
+
+
+def passes(run):
+    """As `gradients`, with each pass of the actor's ranks: its tokens and its recomputed layers."""
+    run.actor.wait(run.actor.call(_watch_passes))
+    gradients(run)
+    found = run.actor.wait(run.actor.call(lambda worker: worker.passes))
+    torch.save([one for own in found for one in own], f"{run.config.run.dir}/passes.pt")

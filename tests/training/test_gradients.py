@@ -5,7 +5,7 @@ import plain
 import pytest
 import tiny
 import torch
-from harness import PLUGINS, QUESTIONS
+from harness import PLUGINS, QUESTIONS, long_prompts
 
 from rlhf import loop
 from rlhf.data import locate
@@ -44,6 +44,26 @@ def first_samples(tiny_model):
 
 def records(result):
     return [torch.load(result.folder / f"step-{step}.pt") for step in (1, 2, 3)]
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "",
+        pytest.param(f"actor.ranks=2 {SMALL_BUCKETS}", marks=pytest.mark.long),
+        pytest.param("actor.ranks=2 actor.sequence_parallel=2", marks=pytest.mark.long),
+        pytest.param("actor.compile=true", marks=pytest.mark.long),
+    ],
+)
+def test_a_long_prompt_is_computed_once_for_its_group(train, tmp_path, layout):
+    """Two groups exceed a CPU's micro-batch, by different lengths."""
+    model = tiny.save(tmp_path / "model", num_hidden_layers=8)
+    result = train(*RECORD, *long_prompts(tmp_path, model, 980, 400, 900), *layout.split())
+    record, passes = (torch.load(result.folder / name) for name in ("step-1.pt", "passes.pt"))
+    expected = plain.grpo(plain.load(model), plain.load(model), record["samples"], kl=0.1)
+    assert plain.relative_error(record["actor"], expected) < 1e-5
+    real = {one for one in passes if one[0] > 100}  # Neither fillers, nor two ranks' same pass.
+    assert len(real) == 3 and {0 < layers < 8 for _, layers in real} == {True, False}, passes
 
 
 @pytest.mark.parametrize(

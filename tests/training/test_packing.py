@@ -56,6 +56,24 @@ def test_evening_out_adds_no_round(groups, ranks, budget, shared):
     }
 
 
+@given(groups, st.integers(1, 5), st.integers(1, 200), st.booleans(), st.integers(0, 300))
+def test_only_replies_to_a_long_prompt_stretch_a_micro_batch(groups, ranks, budget, shared, most):
+    samples = samples_of(groups)
+    shares = packing.all_rounds(samples, ranks, budget, shared, most=most)
+    batches = [batch for share in shares for batch in share]
+    assert [sample for batch in batches for sample in batch] == samples
+    for batch in batches:
+        if len(batch) > 1 and (size := tokens(batch, shared)) > budget:
+            assert shared and batch[-1].id[0] == batch[-2].id[0]
+            assert size <= min(most, 5 * batch[-1].size.prompt_length)
+
+
+@pytest.mark.parametrize(("ranks", "sizes"), [(1, [180]), (2, [180, 0]), (4, [120] * 4)])
+def test_a_group_stays_whole_unless_idle_ranks_can_hold_it(ranks, sizes):
+    shares = packing.all_rounds(samples_of([(100, [10] * 8)]), ranks, 120, True, most=200)
+    assert [tokens(batch, True) for share in shares for batch in share] == sizes
+
+
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_the_last_round_is_balanced(ranks):
     shares = packing.all_rounds(samples_of([(5, [10] * 4)] * 4), ranks, 10_000, True)

@@ -1,5 +1,6 @@
 """Builds a transformers model, shards it, and runs its micro-batches one after another."""
 
+import bisect
 import contextlib
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -52,6 +53,7 @@ class HfBackend(TrainBackend):
         self.coordinates = Coordinates(data_rank, position == 0, why_padded)
         recomputed = plan.memory.gradient_checkpointing and setup.model.trained
         self.network.tune_layers(plan.compile and not why_padded, recomputed)
+        self._stretches = plan.memory.stretches.get(setup.info.role, [])
         self._replays = setup.model.trained and self._kind == "policy"
         if not why_padded and warm_up.applies(setup, self._shape):
             rows = warm_up.rows(plan.memory.micro_batch_tokens, self._shape)
@@ -126,7 +128,9 @@ class HfBackend(TrainBackend):
             rows.append(inputs.filler(*vision.processor.blank))
         if self.coordinates.why_padded:
             return self._run(inputs.padded(rows, self._device, vision))
-        return self._run(inputs.packed(rows, self._device, self._sequence_group, vision))
+        packed = inputs.packed(rows, self._device, self._sequence_group, vision)
+        self.network.recomputes = bisect.bisect_left(self._stretches[:-1], packed.ids.shape[1])
+        return self._run(packed)
 
     def step(self, lr: float, denominator: int) -> float:
         return self.sharding.step(lr, denominator)

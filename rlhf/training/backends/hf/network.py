@@ -1,5 +1,6 @@
 """A transformers model as one module from `Inputs` to values for the live tokens."""
 
+import functools
 from typing import Any
 
 from torch import Tensor, nn
@@ -23,6 +24,8 @@ class Network(nn.Module):
     """If the run has images."""
     balances = False
     """Whether a pass also gives each live token's `Routers.imbalance`."""
+    recomputes = 0
+    """The first so many layers of the language model keep only their inputs, in the next pass."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -45,7 +48,14 @@ class Network(nn.Module):
         for layer in self.layers():
             forward = layer.forward
             forward = for_all_lengths(forward) if compiled and layer in text else forward
-            layer.forward = recomputed(forward) if recompute else forward
+            if recompute:
+                forward = recomputed(forward)
+            elif layer in text:
+                forward = functools.partial(self._layer, text.index(layer), forward)
+            layer.forward = forward
+
+    def _layer(self, number: int, forward: Any, *args: Any, **named: Any) -> Any:
+        return (recomputed(forward) if number < self.recomputes else forward)(*args, **named)
 
     def forward(self, inputs: Inputs, plain: bool = False) -> tuple[Tensor, ...]:
         """With `plain`, the first result by the model's own forward pass, for comparison."""
