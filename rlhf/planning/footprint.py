@@ -120,6 +120,8 @@ class Footprint:
     def held_tokens(self, budget: int) -> int:
         """The largest micro-batch that does not stretch, under a `budget` of tokens."""
         whole = self.longest * (2 if self.config.algorithm.name in PAIRED else 1)  # Never split.
+        if self.device == "cpu" and not self.config.actor.micro_batch_tokens:
+            whole = max(whole, self.config.data.max_prompt_tokens + budget // 4)  # Some replies.
         return min(max(budget, whole), self.step_tokens)
 
     def most_tokens(self, budget: int, recompute: bool) -> int:

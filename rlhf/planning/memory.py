@@ -51,6 +51,8 @@ class Memory:
     """None on CPUs."""
     host_bytes: dict[Node, int] = field(default_factory=dict)
     shortages: list[Shortage] = field(default_factory=list)
+    held_tokens: int = 0
+    """The largest micro-batch that the estimate allows for, unless it stretches."""
     stretches: dict[str, list[int]] = field(default_factory=dict)
     """`Footprint.stretches` of each role. A size that the user set does not stretch."""
 
@@ -198,7 +200,8 @@ class _Estimate:
         chosen = memory.micro_batch_tokens, memory.gradient_checkpointing
         roles = [] if self.config.actor.micro_batch_tokens else self.layout.trainers
         stretches = {role: self.footprint.stretches(role, *chosen) for role in roles}
-        return self.with_hosts(replace(memory, stretches=stretches))
+        held = self.footprint.held_tokens(memory.micro_batch_tokens)
+        return self.with_hosts(replace(memory, held_tokens=held, stretches=stretches))
 
     def with_hosts(self, memory: Memory) -> Memory:
         """Add each node's host memory. Only state on a GPU node is certain enough to refuse."""

@@ -8,6 +8,7 @@ import tiny
 import torch
 from planned import FOURTEEN, HUGE, LARGE, MEDIUM, SEVEN, SMALL, plan
 
+from rlhf.config.compose import compose
 from rlhf.errors import InputError
 from rlhf.models import Source
 from rlhf.models.logits import LogitRule
@@ -15,7 +16,7 @@ from rlhf.planning import footprint, plan_view
 from rlhf.planning.nodes import GIB, Node
 from rlhf.samples import Sequence, Size
 from rlhf.training import packing
-from rlhf.training.backends.hf import inputs, lora
+from rlhf.training.backends.hf import inputs, lora, warm_up
 from rlhf.training.backends.hf.network import Policy
 
 LONG = "rollout.max_new_tokens=32768 actor.zero_stage=3"
@@ -171,6 +172,29 @@ def test_on_a_cpu_a_long_prompt_is_computed_once_for_its_group(prompt, passes):
     groups = [Sequence((g, index, 0), size, 0, 4, ()) for g in range(3) for index in range(16)]
     most = memory.stretches["actor"][-1]
     assert len(packing.cut(groups, memory.micro_batch_tokens, True, most=most)) == passes
+
+
+@pytest.mark.parametrize("setting", ["", "actor.backend=fsdp", "actor.gradient_checkpointing=true"])
+def test_on_a_cpu_a_prompt_at_the_limit_has_room_for_short_replies(setting):
+    limits = "data.max_prompt_tokens=2000 rollout.max_new_tokens=16 rollout.samples_per_prompt=16"
+    memory = plan([Node("a", "a", 4, 0)], f"{limits} {setting}", SMALL).memory
+    assert memory.stretches["actor"][0] == 2000 + 16 * 16
+
+
+@pytest.mark.parametrize(
+    ("setting", "longest", "most"),
+    [
+        ("", 1536, 10240),
+        ("data.prompts_per_step=1 rollout.samples_per_prompt=2", 1536, 3072),
+        ("data.prompts_per_step=1 actor.micro_batch_tokens=1000000", 120, 8 * 120),
+    ],
+)
+def test_the_warm_up_keeps_to_the_estimate_and_the_limits(setting, longest, most):
+    setting += f" data.max_prompt_tokens=100 rollout.max_new_tokens={longest - 100}"
+    config = compose(["data.train=any.jsonl", *setting.split()])
+    rows = warm_up.rows(config, plan("1x1x80", setting).memory, MEDIUM)
+    lengths = [len(row.ids) for row in rows]
+    assert max(lengths) <= longest and 0.8 * most < sum(lengths) <= most
 
 
 DOCUMENTS = "data.max_prompt_tokens=8704 rollout.samples_per_prompt=32 rollout.max_new_tokens=200"

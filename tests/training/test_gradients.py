@@ -6,6 +6,7 @@ import pytest
 import tiny
 import torch
 from harness import PLUGINS, QUESTIONS, long_prompts
+from transformers import GenerationConfig
 
 from rlhf import loop
 from rlhf.data import locate
@@ -58,6 +59,7 @@ def records(result):
 def test_a_long_prompt_is_computed_once_for_its_group(train, tmp_path, layout):
     """Two groups exceed a CPU's micro-batch, by different lengths."""
     model = tiny.save(tmp_path / "model", num_hidden_layers=8)
+    GenerationConfig(eos_token_id=0).save_pretrained(model)  # So that replies reach their limit.
     result = train(*RECORD, *long_prompts(tmp_path, model, 980, 400, 900), *layout.split())
     record, passes = (torch.load(result.folder / name) for name in ("step-1.pt", "passes.pt"))
     expected = plain.grpo(plain.load(model), plain.load(model), record["samples"], kl=0.1)

@@ -56,7 +56,7 @@ class HfBackend(TrainBackend):
         self._stretches = plan.memory.stretches.get(setup.info.role, [])
         self._replays = setup.model.trained and self._kind == "policy"
         if not why_padded and warm_up.applies(setup, self._shape):
-            rows = warm_up.rows(plan.memory.micro_batch_tokens, self._shape)
+            rows = warm_up.rows(setup.config, plan.memory, self._shape)
             with torch.set_grad_enabled(setup.model.trained):
                 first, *_ = self._run(inputs.packed(rows, self._device, self._sequence_group))
             if setup.model.trained:

@@ -2,11 +2,13 @@
 
 import numpy as np
 
+from rlhf.config.schema import Config
 from rlhf.models import Shape
+from rlhf.planning.memory import Memory
 from rlhf.training.backends import BackendSetup
 from rlhf.training.backends.hf import inputs
 
-PROMPT, LENGTH = 8, 256
+LENGTH = 256
 
 
 def applies(setup: BackendSetup, shape: Shape) -> bool:
@@ -18,12 +20,14 @@ def applies(setup: BackendSetup, shape: Shape) -> bool:
     return plan.engine == "transformers" or (plan.engine == "vllm" and sized)
 
 
-def rows(tokens: int, shape: Shape) -> list[inputs.Row]:
+def rows(config: Config, memory: Memory, shape: Shape) -> list[inputs.Row]:
     """A full micro-batch, since the compiler tunes its kernels for the first size that it sees.
 
     Their number is odd: a size that equals one of the model's would be compiled as always equal.
     """
-    length = max(min(LENGTH, tokens), 2 * PROMPT)
+    tokens = min(memory.micro_batch_tokens, memory.held_tokens)
+    longest = config.data.max_prompt_tokens + config.rollout.max_new_tokens
+    length = max(min(LENGTH, tokens, longest), 2)
     size = max(tokens // length - 1, 0) | 1, length
     drawn = np.random.default_rng(0).integers(shape.vocabulary, size=size)
-    return [inputs.Row(ids, np.arange(length) >= PROMPT, PROMPT) for ids in drawn]
+    return [inputs.Row(ids, np.arange(length) > 0, 1) for ids in drawn]
