@@ -108,7 +108,9 @@ class ActorConfig:
     micro_batch_tokens: int | None = key(
         None, "Tokens in one pass on one rank. Null: what fits", at_least=1
     )
-    gradient_checkpointing: bool | None = key(None, "Null: only if memory is short")
+    gradient_checkpointing: bool | None = key(
+        None, "Null: if memory is short, and in part for long prompts"
+    )
     compile: bool | None = key(None, "Compile the layers. Null: on a GPU, where it pays")
     deepspeed: dict[str, Any] = key({}, "Merged into DeepSpeed's config")
 

@@ -127,7 +127,8 @@ class Footprint:
     def most_tokens(self, budget: int, recompute: bool) -> int:
         """A bound for one that stretches, which makes room by recomputing some layers.
 
-        If parameters are sharded, all ranks would have to recompute the same ones.
+        If parameters are sharded, all ranks would have to recompute the same ones. Four times the
+        usual size bounds what the reference must have room for.
         """
         config, actor, held = self.config, self.config.actor, self.held_tokens(budget)
         chosen = actor.micro_batch_tokens or actor.gradient_checkpointing is not None

@@ -1,6 +1,7 @@
 """The memory estimate: what it counts, what it says, and that its remedies work."""
 
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -195,6 +196,24 @@ def test_the_warm_up_keeps_to_the_estimate_and_the_limits(setting, longest, most
     rows = warm_up.rows(config, plan("1x1x80", setting).memory, MEDIUM)
     lengths = [len(row.ids) for row in rows]
     assert max(lengths) <= longest and 0.8 * most < sum(lengths) <= most
+
+
+@pytest.mark.parametrize(
+    ("setting", "applies"),
+    [
+        ("", True),
+        ("rollout.engine=transformers", True),
+        ("actor.compile=false", False),
+        ("placement.sleep=true", False),
+        ("rollout.engine=sglang", False),
+        ("rollout.engine_args.kv_cache_memory_bytes=null", False),
+    ],
+)
+def test_the_warm_up_runs_only_where_it_misleads_no_engine(setting, applies):
+    setting = f"actor.compile=true {setting}"
+    config = compose(["data.train=any.jsonl", *setting.split()])
+    setup = SimpleNamespace(config=config, plan=plan("1x1x80", setting))
+    assert warm_up.applies(setup, MEDIUM) == applies
 
 
 DOCUMENTS = "data.max_prompt_tokens=8704 rollout.samples_per_prompt=32 rollout.max_new_tokens=200"

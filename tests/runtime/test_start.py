@@ -20,6 +20,18 @@ if __name__ == "__main__":
     process.join()
     print("fractions" in sys.modules, process.exitcode)
 """
+CHECKING = """
+import sys
+from rlhf.runtime import devices, survey
+
+print(survey.missing(["/", "/nowhere"], None))
+devices._call = lambda *_: None  # A driver of version 0, which suits no build of torch.
+try:
+    devices.probe(cuda=True)
+except RuntimeError as error:
+    print(error)
+print("torch" in sys.modules)
+"""
 
 
 def printed(*arguments):
@@ -32,5 +44,6 @@ def test_a_fork_has_the_servers_imports_and_its_parents_variables(tmp_path):
 
 
 def test_the_checks_on_nodes_need_no_torch():
-    code = "import sys, rlhf.runtime.survey, rlhf.runtime.devices; print('torch' in sys.modules)"
-    assert printed("-c", code) == ["False"]
+    said = " ".join(printed("-c", CHECKING))
+    assert said.startswith("['/nowhere'] This node has a GPU, but torch 2.")
+    assert said.endswith("cluster.gpus=0 False")
