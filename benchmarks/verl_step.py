@@ -34,6 +34,8 @@ data.shuffle=false data.dataloader_num_workers=0
 reward.custom_reward_function.path={here}/verl_parts.py reward.custom_reward_function.name=reward
 reward.num_workers=4 trainer.logger=[console] trainer.total_training_steps={steps}
 trainer.n_gpus_per_node=1 trainer.val_before_train=false trainer.save_freq=-1 trainer.test_freq=-1
+trainer.v1.sampler.custom_sampler.path={here}/verl_sampler.py
+trainer.v1.sampler.custom_sampler.name=Attentive
 +ray_kwargs.ray_init.include_dashboard=false +ray_kwargs.ray_init.address=local
 """
 ACCURACY = "val-core/benchmark/acc/mean@1"

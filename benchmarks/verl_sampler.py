@@ -1,0 +1,8 @@
+"""verl's own replay buffer, which looks for finished replies every 50 ms and not every 2 s."""
+
+from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer
+
+
+class Attentive(ReplayBuffer):
+    def __init__(self, **settings):
+        super().__init__(poll_interval=0.05, **settings)
