@@ -107,17 +107,25 @@ def test_the_fast_path_has_the_plain_gradient(train, model, settings):
         [(20, [300, 200]), (30, [90, 1])],
         [(90, [17])],
     ],
-    ids=["mixed", "many", "single-tokens", "copied", "alone"],
+    ids=["mixed", "many", "single-tokens", "short-prompts", "alone"],
 )
-def test_flash_attention_over_shared_prompts(groups, window):
+def test_fused_attention_over_shared_prompts(groups, window):
     errors = attention_errors(groups, window, torch.device("cuda"), torch.bfloat16, size=64)
     assert max(errors) < 0.02  # With a few tokens, bf16 gradients are off by over 0.01.
+
+
+@pytest.mark.parametrize(
+    ("size", "cap"), [(8, None), (80, 2.0), (128, None), (192, None), (256, 5)]
+)
+def test_fused_attention_takes_any_head_size_and_a_soft_cap(size, cap):
+    groups, device = [(700, [1, 200, 33]), (300, [64]), (2, [130, 1])], torch.device("cuda")
+    assert max(attention_errors(groups, 500, device, torch.bfloat16, size, cap)) < 0.02
 
 
 def test_a_stretched_micro_batch_has_the_plain_gradient(train, tmp_path):
     """The group exceeds the largest micro-batch, so some of the compiled layers are recomputed."""
     sizes = {"head_dim": 64, "num_hidden_layers": 8, "max_position_embeddings": 2**15}
-    model = tiny.save(tmp_path / "model", "qwen2", num_key_value_heads=4, **sizes)
+    model = tiny.save(tmp_path / "model", "llama", num_key_value_heads=4, **sizes)
     prompts = long_prompts(tmp_path, model, 16370)
     result = train(*RECORD, *prompts, *VLLM, "actor.compile=true")
     record, passes = (torch.load(result.folder / name) for name in ("step-1.pt", "passes.pt"))

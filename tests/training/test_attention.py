@@ -6,11 +6,11 @@ import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from plain_attention import attention_errors
+from plain_attention import attention_errors, rows_of
 
 from rlhf.models.logits import LogitRule
 from rlhf.training.backends.hf import inputs
-from rlhf.training.backends.hf.attention import blocks, kernels
+from rlhf.training.backends.hf.attention import plain, visibility
 from rlhf.training.backends.hf.network import Policy
 
 CPU = torch.device("cpu")
@@ -21,12 +21,11 @@ groups = st.lists(
 )
 
 
-@given(groups, st.none() | st.integers(1, 30))
-def test_outputs_and_gradients_are_those_of_whole_samples(groups, window):
-    with pytest.MonkeyPatch.context() as patch:  # So that small cases have several blocks.
-        patch.setitem(kernels.ROWS, "cpu", 7)
-        patch.setattr(blocks, "LEAST_COST", 300)
-        assert max(attention_errors(groups, window, CPU, torch.float32)) < 1e-5
+@given(groups, st.none() | st.integers(1, 30), st.sampled_from([None, 2.0]))
+def test_outputs_and_gradients_are_those_of_whole_samples(groups, window, cap):
+    with pytest.MonkeyPatch.context() as patch:  # So that small cases have several parts.
+        patch.setitem(plain.ROWS, "cpu", 7)
+        assert max(attention_errors(groups, window, CPU, torch.float32, cap=cap)) < 1e-5
 
 
 def kept_bytes(network, replies):
@@ -50,7 +49,13 @@ def test_a_long_prompt_is_held_once_however_many_replies_it_has(changes):
     assert kept_bytes(network, 32) < 1.05 * kept_bytes(network, 1)
 
 
-def test_a_window_copies_keys_for_one_call_of_bounded_size():
-    table = blocks.table_of([8000, *[2] * 500], [-1, *[0] * 500])
-    causal, prompts = blocks.blocks_of(table, 4096, CPU)
-    assert not prompts and max(len(block.keys) for block in causal) < 3 * 9000
+@given(groups, st.none() | st.integers(1, 30))
+def test_a_keys_ranges_hold_every_query_that_sees_it(groups, window):
+    """Only the GPU's kernels read those."""
+    table = inputs.packed(rows_of(groups), CPU).segments.table
+    ranges = visibility.ranges_of(table, window, CPU)
+    tokens = torch.arange(ranges.shape[2])
+    inside = (tokens >= ranges[:, 0, :, None]) & (tokens < ranges[:, 1, :, None])
+    sees, seen_by = inside[:2], inside[2:].mT
+    assert (seen_by >= sees).all() and (seen_by.any(1) == sees.any(1)).all()
+    assert window or (seen_by == sees).all()

@@ -13,7 +13,7 @@ from rlhf.models.vision import Vision
 from rlhf.samples import Images
 from rlhf.training.backends import MicroBatch
 from rlhf.training.backends.hf.attention import Segments
-from rlhf.training.backends.hf.attention.blocks import table_of
+from rlhf.training.backends.hf.attention.visibility import table_of
 from rlhf.training.transfer import upload
 
 

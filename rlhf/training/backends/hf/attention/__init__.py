@@ -1,11 +1,15 @@
 """Causal attention over packed samples, registered with transformers as `packed`.
 
-A group's prompt is computed once. Each reply attends to its own tokens and, if the prompt is long,
-to the prompt's in a second kernel call; the two results are weighted by their softmax normalisers.
-No key is kept twice, so memory grows with the micro-batch's tokens, which is what packing counts.
+A group's prompt is computed once. Each reply attends to the prompt's tokens and to its own. No key
+is kept twice, so memory grows with the micro-batch's tokens, which is what packing counts.
 """
 
+import functools
+import os
+import shutil
+import warnings
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -13,8 +17,8 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from rlhf.training.backends.hf import ulysses
-from rlhf.training.backends.hf.attention import kernels
-from rlhf.training.backends.hf.attention.blocks import blocks_of
+from rlhf.training.backends.hf.attention import plain
+from rlhf.training.backends.hf.attention.visibility import ranges_of
 
 NAME = "packed"
 
@@ -24,7 +28,7 @@ class Segments:
     """How the tokens of a packed micro-batch divide into prompts, replies and whole samples."""
 
     table: Tensor
-    """See `blocks.table_of`. It stays on the host."""
+    """See `visibility.table_of`. It stays on the host."""
     group: Any = None
     """The ranks that each hold a slice of the tokens, under sequence parallelism."""
 
@@ -50,7 +54,7 @@ def attend(
     if attention_mask is not None:
         raise NotImplementedError("its attention needs a mask of its own")
     size = value.shape[-1]
-    if size < key.shape[-1]:  # Flash attention takes one size for both.
+    if size < key.shape[-1]:  # The kernels take one size for both.
         value = torch.nn.functional.pad(value, (0, key.shape[-1] - size))
     q, k, v = (states[0].transpose(0, 1) for states in (query, key, value))
     if segments.group is not None:
@@ -78,14 +82,8 @@ def _forward(
     cap: float | None,
 ) -> tuple[Tensor, Tensor]:
     """Gives the output, and the log of each softmax's normaliser as [heads, tokens]."""
-    causal, prompts = blocks_of(table, window, q.device)
-    parts = [kernels.forward(q[b.queries], k[b.keys], v[b.keys], b, scale, cap) for b in causal]
-    output, lse = _join([part[0] for part in parts], 0), _join([part[1] for part in parts], 1)
-    for b in prompts:
-        seen, seen_lse = kernels.forward(q[b.queries], k[b.keys], v[b.keys], b, scale, cap)
-        own_lse = lse[:, b.queries]
-        output[b.queries].lerp_(seen, (seen_lse - own_lse).sigmoid().T[..., None].to(seen.dtype))
-        own_lse.copy_(own_lse.logaddexp(seen_lse))
+    ranges, scale = ranges_of(table, window, q.device), scale or q.shape[2] ** -0.5
+    output, lse = _kernels(q).forward(q, k, v, ranges, scale, cap)
     if sinks is not None:
         output *= (lse - sinks[:, None]).sigmoid().T[..., None]
         lse = lse.logaddexp(sinks[:, None].float())
@@ -105,27 +103,25 @@ def _backward(
     window: int | None,
     cap: float | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Given the merged output and normaliser, each block's gradient is its share of the whole."""
-    causal, prompts = blocks_of(table, window, q.device)
-    dk, dv = (torch.zeros_like(states, dtype=torch.float32) for states in (k, v))
-    dq = []
-    for b in (*causal, *prompts):
-        results = d_output[b.queries], output[b.queries], lse[:, b.queries].contiguous()
-        found = kernels.backward(q[b.queries], k[b.keys], v[b.keys], b, scale, cap, *results)
-        dq.append(found[0])
-        for total, part in zip((dk, dv), found[1:], strict=True):
-            if isinstance(b.keys, slice):
-                total[b.keys].add_(part)
-            else:
-                total.index_add_(0, b.keys, part.float())
-    whole = _join(dq[: len(causal)], 0)
-    for b, part in zip(prompts, dq[len(causal) :], strict=True):
-        whole[b.queries].add_(part)
-    return whole, dk.to(k.dtype), dv.to(v.dtype)
+    ranges, scale = ranges_of(table, window, q.device), scale or q.shape[2] ** -0.5
+    return _kernels(q).backward(q, k, v, ranges, scale, cap, d_output, output, lse)
 
 
-def _join(parts: list[Tensor], dimension: int) -> Tensor:
-    return parts[0].contiguous() if len(parts) == 1 else torch.cat(parts, dimension)
+def _kernels(q: Tensor) -> ModuleType:
+    if q.is_cuda and q.dtype != torch.float32 and q.shape[2] <= 256 and _has_c_compiler():
+        from rlhf.training.backends.hf.attention import fused  # Only CUDA's torch brings Triton.
+
+        return fused
+    return plain
+
+
+@functools.cache
+def _has_c_compiler() -> bool:
+    """Triton builds its launchers with one."""
+    found = bool(os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang"))
+    if not found:
+        warnings.warn("Attention is much slower without a C compiler. Install gcc", stacklevel=1)
+    return found
 
 
 @_forward.register_fake
