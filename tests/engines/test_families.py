@@ -96,6 +96,13 @@ def test_sglang_is_refused_images(dry_run, tmp_path):
     assert "cannot be given images" in dry_run("sglang", path, *with_pictures(tmp_path))
 
 
+def test_a_head_size_that_vllm_ignores_is_refused(dry_run, tmp_path):
+    for kind, size, expect in ("qwen2", 32, 0), ("llama", 64, 0), ("qwen2", 64, 2):
+        path = tiny.save(tmp_path / f"{kind}-{size}", kind, head_dim=size)
+        output = dry_run("vllm", path, expect=expect)
+    assert "would ignore this model's head_dim" in output
+
+
 def test_a_scale_of_longrope_that_engines_ignore_is_refused(dry_run, tmp_path):
     rope = families.FAMILIES["phi3"]["rope_parameters"] | {"attention_factor": 1.5}
     path = families.save(tmp_path / "model", "phi3", rope_parameters=rope)

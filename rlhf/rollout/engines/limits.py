@@ -10,6 +10,8 @@ from rlhf.models import Source
 
 LISTINGS = {"vllm": "model_executor/models/registry.py", "sglang": "srt/models/**/*.py"}
 """The files in which each engine names its models."""
+DERIVED_HEAD_SIZE = ("qwen2", "qwen2_moe", "olmoe", "granitemoe")
+"""For these, vLLM does not read `head_dim`, and cuts the weights to fit without a word."""
 
 
 def check(engine: str, source: Source, engine_args: dict[str, object]) -> None:
@@ -26,6 +28,8 @@ def check(engine: str, source: Source, engine_args: dict[str, object]) -> None:
         reason = f"takes this model's images only in tiles of {size} pixels"
     elif _has_own_scale(model.config.get_text_config()):
         reason = "would ignore the factor or attention_factor of this model's LongRoPE"
+    elif engine == "vllm" and _has_own_head_size(model.config.get_text_config()):
+        reason = "would ignore this model's head_dim"
     # Either engine can run transformers' own code for a model, if that code allows it.
     elif not (may_add_models or model.is_backend_compatible() or _may_know(engine, names)):
         reason = f"does not know {names[0]}"
@@ -47,6 +51,11 @@ def _has_own_scale(config: Any) -> bool:
         return False
     ratio = config.max_position_embeddings / rope["original_max_position_embeddings"]
     return bool(rope.get("attention_factor")) or rope.get("factor") not in (None, ratio)
+
+
+def _has_own_head_size(config: Any) -> bool:
+    size = config.model_type in DERIVED_HEAD_SIZE and getattr(config, "head_dim", None)
+    return bool(size) and size != config.hidden_size // config.num_attention_heads
 
 
 def _may_know(engine: str, names: list[str]) -> bool:
