@@ -114,7 +114,7 @@ def test_a_stall_names_who_waits_with_the_stack(train):
 
 @pytest.mark.parametrize(
     "layout",
-    ["actor.ranks=2 model.dtype=bf16"]
+    ["actor.ranks=2 model.dtype=bf16", "model.dtype=bf16 actor.max_grad_norm=0"]
     + [
         pytest.param(f"actor.ranks=2 actor.{x}", marks=pytest.mark.long)
         for x in ("backend=fsdp", "zero_stage=3")

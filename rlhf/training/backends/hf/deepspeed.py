@@ -61,6 +61,8 @@ class Trainer:
         start_adam(self._adam, self._masters)
         alone = dist.get_world_size() == 1 and can_sum_locally(setup.config)
         self._sum = GradientSum(trained) if alone or setup.local_sum else None
+        if self._sum:  # It looks at each parameter, for 0.1 s; the step also checks the whole norm.
+            self._zero.check_overflow = lambda **_: None
 
     def __call__(self, *args: Any) -> tuple[Tensor, ...]:
         return self._engine.module(*args) if self._sum else self._engine(*args)
