@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from rlhf.planning.footprint import (
     HOST_PROCESS,
+    SLACK,
     Footprint,
     cache_per_reply,
     cache_per_token,
@@ -55,6 +56,8 @@ class Memory:
     """The largest micro-batch that the estimate allows for, unless it stretches."""
     stretches: dict[str, list[int]] = field(default_factory=dict)
     """`Footprint.stretches` of each role. A size that the user set does not stretch."""
+    kept_logits: int = 0
+    """So many the actor may keep for its backward pass, and need not compute again."""
 
 
 def choose(footprint: Footprint, layout: Layout) -> Memory:
@@ -201,7 +204,22 @@ class _Estimate:
         roles = [] if self.config.actor.micro_batch_tokens else self.layout.trainers
         stretches = {role: self.footprint.stretches(role, *chosen) for role in roles}
         held = self.footprint.held_tokens(memory.micro_batch_tokens)
-        return self.with_hosts(replace(memory, held_tokens=held, stretches=stretches))
+        memory = replace(memory, held_tokens=held, stretches=stretches)
+        return self.with_hosts(self.with_kept_logits(memory))
+
+    def with_kept_logits(self, memory: Memory) -> Memory:
+        """That saves 5% of a small model's passes, so it gets only what nothing else wants."""
+        footprint, ranks = self.footprint, Counter(self.layout.trainers.get("actor", ()))
+        able = footprint.compiled and self.config.actor.backend != "megatron"
+        if not (able and ranks and memory.bundle_bytes):
+            return memory
+        logits = memory.held_tokens * footprint.shapes["actor"].vocabulary
+        more = int(SLACK * footprint.width * logits)
+        bundles = [held + more * ranks[n] for n, held in enumerate(memory.bundle_bytes)]
+        if max(bundles[n] for n in ranks) > USABLE * self.capacity:
+            return memory
+        roles = memory.role_bytes | {"actor": memory.role_bytes["actor"] + more}
+        return replace(memory, kept_logits=logits, role_bytes=roles, bundle_bytes=bundles)
 
     def with_hosts(self, memory: Memory) -> Memory:
         """Add each node's host memory. Only state on a GPU node is certain enough to refuse."""

@@ -40,7 +40,9 @@ def one_rank():
 
 
 def plan_of(source, dtype="fp32"):
-    memory = SimpleNamespace(gradient_checkpointing=True, local_sum=False, stretches={})
+    memory = SimpleNamespace(
+        gradient_checkpointing=True, local_sum=False, stretches={}, kept_logits=0
+    )
     layout, experts = SimpleNamespace(replicas=[[0]]), source.shape().experts
     routed = bool(experts and experts.routed_layers)
     facts = {"dtype": dtype, "device": "cpu", "compile": False, "replay_routes": routed}

@@ -146,6 +146,16 @@ STANDARD = "data.max_prompt_tokens=512 rollout.max_new_tokens=1024"
 LONG_PROMPTS = "data.max_prompt_tokens=4096 rollout.samples_per_prompt=16 rollout.max_new_tokens=32"
 
 
+def test_logits_are_kept_only_in_memory_that_is_left_over():
+    settings = f"{STANDARD} data.prompts_per_step=64"
+    roomy, full = (plan(f"1x1x{size}", settings).memory for size in (140, 98))
+    assert roomy.kept_logits == 16384 * MEDIUM.vocabulary and not full.kept_logits
+    assert (roomy.micro_batch_tokens, roomy.cache_bytes) == (16384, full.cache_bytes)
+    more = roomy.bundle_bytes[0] - full.bundle_bytes[0]
+    assert more == roomy.role_bytes["actor"] - full.role_bytes["actor"]
+    assert more == pytest.approx(2 * roomy.kept_logits, rel=0.05)
+
+
 @pytest.mark.parametrize(
     ("workload", "model", "tokens", "cache_gib", "measured_mib"),
     [

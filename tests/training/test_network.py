@@ -10,6 +10,7 @@ import pytest
 import tiny
 import torch
 import torch.distributed as dist
+from torch.utils.flop_counter import FlopCounterMode
 
 from rlhf.errors import RunError
 from rlhf.models.logits import LogitRule
@@ -69,6 +70,20 @@ def test_values_and_gradients_equal_the_models_own(one_rank, monkeypatch, kind, 
     torch.testing.assert_close(list(found), expected, atol=2e-4, rtol=1e-4)
     ours = plain.gradient_of(weights @ (found[0] + 0.3 * found[1]), parameters)
     assert plain.relative_error(ours, gradient) < 2e-5
+
+
+def test_logits_that_fit_the_heads_room_are_computed_once(monkeypatch):
+    monkeypatch.setitem(head.HEAD_CHUNK, "cpu", 320 * 7)
+    layer, hidden = torch.nn.Linear(16, 320), torch.randn(50, 16, requires_grad=True)
+    own, targets, given = head.Head(layer, 0.7, LogitRule()), torch.arange(50), [hidden]
+    given += layer.parameters()
+    logprobs = (layer(hidden) / 0.7).log_softmax(1)[targets, targets]
+    expected = torch.autograd.grad(logprobs.square().sum(), given)
+    for own.room, products in (50 * 320, 3), (50 * 320 - 1, 4):
+        with FlopCounterMode(display=False) as counter:
+            found = torch.autograd.grad(own.forward(hidden, targets)[0].square().sum(), given)
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+        assert counter.get_total_flops() == products * 2 * 50 * 16 * 320
 
 
 def test_the_guard_refuses_logits_that_the_description_missed(one_rank):

@@ -85,6 +85,7 @@ class HfBackend(TrainBackend):
         else:
             rule = self._shape.logit_rule
             network = Policy(model, config.rollout.temperature, rule, setup.plan.compile)
+            model.get_output_embeddings().room = setup.plan.memory.kept_logits
         network.vision = Vision(model, spec.source.processor()) if spec.source.images else None
         network.balances = actor and bool(config.algorithm.router_loss_coef)
         return network

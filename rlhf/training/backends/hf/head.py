@@ -1,4 +1,4 @@
-"""Log-probs and entropy from hidden states, without a whole tokens x vocabulary tensor."""
+"""Log-probs and entropy from hidden states, a chunk of tokens at a time."""
 
 from typing import Any
 
@@ -56,15 +56,23 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 class _Chunked(torch.autograd.Function):
-    """Keeps no logits: the backward pass computes each chunk's again."""
+    """Unless the head `keeps` them, the backward pass computes each chunk's logits again."""
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, head: "Head"
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        head: "Head",
+        keeps: bool,
     ) -> tuple[Tensor, Tensor]:
         found = hidden.new_empty(3, len(hidden), dtype=torch.float32)
-        for rows in head.chunks(hidden):
+        ctx.chunks, ctx.kept = head.chunks(hidden, keeps), []
+        for rows in ctx.chunks:
             logits = linear(hidden[rows].detach(), weight, bias)
+            ctx.kept += [logits] * keeps
             scores = head.scores(logits, targets[rows], head.temperature, head.rule)
             found[:, rows] = torch.stack(scores)
         ctx.head = head
@@ -81,9 +89,9 @@ class _Chunked(torch.autograd.Function):
         d_hidden = torch.empty_like(hidden)
         d_weight = torch.zeros_like(weight, dtype=torch.float32) if trains_weight else None
         d_bias = torch.zeros_like(bias, dtype=torch.float32) if trains_bias else None
-        for rows in head.chunks(hidden):
+        for rows in ctx.chunks:
             d_logits = head.logit_gradient(
-                linear(hidden[rows], weight, bias),
+                ctx.kept.pop(0) if ctx.kept else linear(hidden[rows], weight, bias),
                 targets[rows],
                 saved[:, rows].contiguous(),
                 head.temperature,
@@ -95,11 +103,14 @@ class _Chunked(torch.autograd.Function):
                 _add_product(d_weight, d_logits.T, hidden[rows])
             if d_bias is not None:
                 d_bias += d_logits.sum(0)
-        return d_hidden, d_weight, d_bias, None, None
+        return d_hidden, d_weight, d_bias, None, None, None
 
 
 class Head(nn.Module):
     """Replaces the model's output layer, so that a back end gathers its weight as usual."""
+
+    room = 0
+    """Logits that may be kept for the backward pass."""
 
     def __init__(
         self,
@@ -114,10 +125,13 @@ class Head(nn.Module):
         self.scores = for_all_lengths(_scores) if compiled else _scores
         self.logit_gradient = for_all_lengths(_logit_gradient) if compiled else _logit_gradient
 
-    def chunks(self, hidden: Tensor) -> list[slice]:
-        """Equal in size, since a last chunk of one row would be compiled anew."""
+    def chunks(self, hidden: Tensor, kept: bool) -> list[slice]:
+        """Equal in size, since a last chunk of one row would be compiled anew.
+
+        Kept logits are counted apart, so a chunk's memory holds the gradient of more of them.
+        """
         rows = len(hidden)
-        most = max(HEAD_CHUNK[hidden.device.type] // self.vocabulary, 1)
+        most = max(HEAD_CHUNK[hidden.device.type] * (3 if kept else 1) // self.vocabulary, 1)
         count = -(-rows // most)
         return [slice(rows * n // count, rows * (n + 1) // count) for n in range(count)]
 
@@ -125,4 +139,5 @@ class Head(nn.Module):
         """Log-probs and entropies; or, called by the model itself with no targets, logits."""
         if targets is None:
             return linear(hidden, self.weight, self.bias)
-        return _Chunked.apply(hidden, self.weight, self.bias, targets, self)
+        keeps = torch.is_grad_enabled() and len(hidden) * self.vocabulary <= self.room
+        return _Chunked.apply(hidden, self.weight, self.bias, targets, self, keeps)
