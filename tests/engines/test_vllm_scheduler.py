@@ -7,6 +7,7 @@ missing block, or a token that is lost or repeated changes every token after it.
 import random
 import zlib
 from collections import defaultdict, deque
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -28,23 +29,49 @@ def plain_reply(prompt, limit, seed):
     return reply
 
 
+def route(context):
+    return list(zlib.crc32(np.array(context).tobytes()).to_bytes(4))
+
+
+class Capturer:
+    """As vLLM's, it holds the routes of the last round alone."""
+
+    shape_per_token, output_dtype_name, last = (4,), "uint8", ()
+
+    def snapshot_routing_data(self, count):
+        return torch.tensor(self.last[:count], dtype=torch.uint8)
+
+
 class Runner:
     """Keeps what vLLM's GPU runner keeps: each request's tokens and blocks, and the cache."""
 
-    def __init__(self):
-        self.requests, self.cache = {}, {}
+    def __init__(self, connector):
+        self.requests, self.cache, self.connector = {}, {}, connector
 
     def run(self, step):
+        """Gives a function that waits for the result."""
         from vllm.v1.outputs import ModelRunnerOutput
 
         from rlhf.rollout.engines import vllm_scheduler, vllm_worker
 
-        later = step.later_rounds() if isinstance(step, vllm_scheduler.Burst) else ()
-        output = vllm_worker.joined([self.round(one) for one in (step, *later)])
+        rounds = [self.round(step)]
+        routes = vllm_worker.BurstRoutes(self.connector, self.batch)
+        for later in step.later_rounds() if isinstance(step, vllm_scheduler.Burst) else ():
+            rounds.append(self.round(later))
+            routes.add_round()
+        output, pending = vllm_worker.joined(rounds), routes.end()
         pairs = zip(output.sampled_token_ids.tolist(), output.num_sampled, strict=True)
         rows = {name: row for row, name in enumerate(step.num_scheduled_tokens)}
         sampled = [ids[:count] for ids, count in pairs]
-        return ModelRunnerOutput(list(rows), rows, sampled, output.logprobs_tensors.tolists())
+        result = ModelRunnerOutput(list(rows), rows, sampled, output.logprobs_tensors.tolists())
+
+        def wait():
+            if pending:
+                pending.enqueue_cpu_copy(output.num_sampled.numpy(), output.num_rejected.numpy())
+                result.aux_output_connector_output = pending.process_output()
+            return result
+
+        return wait
 
     def round(self, step):
         from vllm.v1.outputs import LogprobsTensors
@@ -65,14 +92,23 @@ class Runner:
             for position in range(starts[name], end):
                 self.cache[blocks[position // BLOCK], position % BLOCK] = tokens[position]
         ids, logprobs = torch.zeros(len(ends), 1, dtype=int), torch.zeros(len(ends), 1)
-        counts = torch.zeros(len(ends), dtype=int)
+        counts, routes = torch.zeros(len(ends), dtype=int), []
         for row, (name, end) in enumerate(ends.items()):
             tokens, blocks = self.requests[name]
             context = [self.cache[blocks[at // BLOCK], at % BLOCK] for at in range(end)]
             ids[row], logprobs[row] = next_token(context, int(name))
+            routes += [route(context[: at + 1]) for at in range(starts[name], end)]
             counts[row] = end == len(tokens)
             tokens += ids[row, : counts[row]].tolist()
             assert len(tokens) <= LONGEST
+        self.batch = SimpleNamespace(
+            req_ids=list(ends),
+            query_start_loc_np=np.cumsum([0, *step.num_scheduled_tokens.values()]),
+            num_computed_tokens_np=np.array([starts[name] for name in ends]),
+        )
+        if self.connector:
+            self.connector.begin_step(step.aux_output_connector_metadata)
+            self.connector._capturer.last = routes
         return SamplerOutput(ids, LogprobsTensors(ids, logprobs, counts), None, counts, 0 * counts)
 
 
@@ -109,6 +145,27 @@ def create(config, blocks, window=None):
     )
 
 
+@pytest.fixture
+def record_routes(config, monkeypatch):
+    """Gives a scheduler vLLM's own recording of routes, and returns the ranks' side of it."""
+    from vllm.distributed.aux_output_connector import connector, worker
+
+    from rlhf.rollout.engines.vllm_worker import roomy_store
+
+    monkeypatch.setattr(worker, "BlockObjectStore", roomy_store)
+    monkeypatch.setattr(worker, "RoutedExpertsCapturer", lambda **_: Capturer())
+    monkeypatch.setattr(worker, "bind_routed_experts_capturer", lambda *_: None)
+    monkeypatch.setattr(worker, "get_tp_group", lambda: SimpleNamespace(is_first_rank=True))
+    monkeypatch.setattr(worker, "resolve_kv_cache_block_sizes", lambda *_: (BLOCK, BLOCK))
+    monkeypatch.setattr(type(config), "max_concurrent_batches", 2)
+
+    def record(scheduler):
+        scheduler.aux_output_connector = connector.AuxOutputSchedulerConnector()
+        return worker.get_aux_output_connector(None, config, scheduler.kv_cache_config)
+
+    return record
+
+
 def request(name, prompt, limit):
     from vllm import SamplingParams
     from vllm.utils.hashing import sha256
@@ -122,13 +179,15 @@ def request(name, prompt, limit):
     )
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", [*range(8), 116])  # The last overfills vLLM's store of routes.
 @pytest.mark.parametrize("blocks", [40, 400], ids=["preempting", "roomy"])
 @pytest.mark.parametrize("depth", [1, 2], ids=["in-step", "async"])
-def test_replies_are_those_of_a_plain_loop(config, seed, blocks, depth):
+@pytest.mark.parametrize("routed", [False, True], ids=["dense", "experts"])
+def test_replies_are_those_of_a_plain_loop(config, record_routes, seed, blocks, depth, routed):
     from vllm.v1.request import RequestStatus
 
-    rng, scheduler, runner = random.Random(seed), create(config, blocks), Runner()
+    rng, scheduler, routes = random.Random(seed), create(config, blocks), defaultdict(list)
+    runner = Runner(record_routes(scheduler) if routed else None)
     prompts = [[rng.randrange(1, 120) for _ in range(rng.randrange(1, 90))] for _ in range(4)]
     orders = {}
     for name in map(str, range(24)):
@@ -140,8 +199,11 @@ def test_replies_are_those_of_a_plain_loop(config, seed, blocks, depth):
 
     def land():
         nonlocal messages
-        for client in scheduler.update_from_output(*flying.popleft()).values():
+        step, wait = flying.popleft()
+        for client in scheduler.update_from_output(step, wait()).values():
             for output in client.outputs:
+                if output.routed_experts is not None:
+                    routes[output.request_id] += output.routed_experts.tolist()
                 logprobs = output.new_logprobs.logprobs[:, 0].tolist()
                 replies[output.request_id] += zip(output.new_token_ids, logprobs, strict=True)
                 messages += 1
@@ -154,6 +216,8 @@ def test_replies_are_those_of_a_plain_loop(config, seed, blocks, depth):
             name = unsent.pop()
             scheduler.add_request(request(name, *orders[name]))
         if rng.random() < 0.03:  # A sync lands on requests in flight.
+            while routed and flying:  # vLLM's recording needs that, and the engine's pause does it.
+                land()
             assert scheduler.reset_prefix_cache(reset_running_requests=True)
         if scheduler.has_requests():
             step = scheduler.schedule()
@@ -162,6 +226,10 @@ def test_replies_are_those_of_a_plain_loop(config, seed, blocks, depth):
             land()
 
     assert replies == {n: plain_reply(*order, int(n))[: cut.get(n)] for n, order in orders.items()}
+    for name, reply in replies.items() if routed else ():
+        ids = orders[name][0] + [token for token, _ in reply]
+        expected = [route(ids[:end]) for end in range(1, len(ids))]
+        assert routes[name][: len(expected) if name in cut else None] == expected
     assert messages < sum(map(len, replies.values())) / 3
     assert scheduler.get_kv_cache_usage() == 0
 

@@ -36,6 +36,7 @@ def test_an_expert_model_with_and_without_replay(train, tmp_path):
     replayed = train(path, "replayed", "placement.sleep=true", "rollout.stop=[a,e,i]")
     # Rounding changes a few routes. Another layer's, or another token's, would nearly all differ.
     assert all(row["rollout/route_mismatch"] < 0.3 for row in replayed)
+    assert "leaves scheduling" not in (tmp_path / "replayed/logs/rollout-0.log").read_text()
     free = train(path, "free", "model.replay_routes=false", EAGER)
     assert not any("rollout/route_mismatch" in row for row in free)
 

@@ -42,6 +42,7 @@ def test_replies_have_the_models_distribution(train, model, settings):
     result = train(f"run.loop={PLUGINS}/recording.py:replies", *sizes, *sampling, *settings.split())
     log = (result.folder / "logs/rollout-0.log").read_text()
     assert ("leaves scheduling to vLLM" in log) == ("speculative" in settings)
+    assert ("own attention kernel in 2 layers" in log) != ("speculative" in settings)
     assert "must use the `spawn`" not in log, "vLLM's processes import anew"
     exact, gaps, surprises, variance = plain.load(model), [], 0, 0
     records = [torch.load(result.folder / f"step-{step}.pt") for step in (1, 2)]
@@ -82,3 +83,35 @@ def test_log_probs_are_those_of_log_softmax(dtype, width):
     ids = torch.tensor([[0], [width - 1], [7], [300], [width - 1]], device="cuda")
     expected = logits.double().log_softmax(1).gather(1, ids)
     assert (token_logprobs(logits, ids) - expected).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(12, 2, 128), (3, 3, 64), (24, 1, 256)])
+@pytest.mark.parametrize(
+    "lengths",
+    [[1], [30_000], [17, 16, 15, 0, 0], [9000, *range(1, 700, 3), 0]],
+    ids=["first", "long", "padded", "uneven"],
+)
+def test_decoding_attention_is_that_of_each_whole_context(heads, kv_heads, size, lengths):
+    """The cache is NaN wherever no request has written."""
+    from rlhf.rollout.engines.vllm_attention import attend
+
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        counts = [-(-length // 16) for length in lengths]
+        owned = (torch.randperm(sum(counts)) + 1).int().split(counts)
+        pages = torch.nn.utils.rnn.pad_sequence(owned, batch_first=True)
+        cache = torch.full((sum(counts) + 1, 16, kv_heads, 2 * size), torch.nan).bfloat16()
+        q = torch.randn(len(lengths), heads + 4, size).bfloat16()[:, :heads]
+        expected = torch.zeros_like(q).float()
+        for row, length in enumerate(lengths):
+            states, tokens = (
+                torch.randn(length, kv_heads, 2 * size).bfloat16(),
+                torch.arange(length),
+            )
+            cache[pages[row, tokens // 16], tokens % 16] = states
+            k, v = states.float().repeat_interleave(heads // kv_heads, 1).split(size, 2)
+            weights = (0.2 * torch.einsum("hd,khd->hk", q[row].float(), k)).softmax(1)
+            expected[row] = torch.einsum("hk,khd->hd", weights, v)
+        found = torch.full_like(q, torch.nan)
+        attend(q, cache.transpose(1, 2), pages, torch.tensor(lengths).int(), 0.2, found)
+    assert ((found - expected).norm(dim=2) <= 0.01 * expected.norm(dim=2)).all()

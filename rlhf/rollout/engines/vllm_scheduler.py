@@ -56,8 +56,7 @@ def _why_stock(config: Any, cache: Any) -> str | None:
         "the cache is not that of full attention alone": caches != [FullAttentionSpec],
         "speculative decoding is on": config.speculative_config,
         "the cache is transferred": config.kv_transfer_config,
-        "the model has experts": config.model_config.is_moe,
-        "further outputs are reported": config.aux_output_config.enabled,
+        "experts move between its ranks": parallel.enable_eplb,
         "the model takes images": config.model_config.is_multimodal_model,
         "the model is in a pipeline": parallel.pipeline_parallel_size > 1,
         "its ranks must agree on each round": parallel.data_parallel_size > 1,
@@ -108,7 +107,11 @@ class BurstScheduler(AsyncScheduler):
         step = super().schedule(*args, **options)
         requests = [self.requests[name] for name in step.num_scheduled_tokens]
         decodes = step.total_num_scheduled_tokens == len(requests) > 0
-        if not decodes or step.scheduled_new_reqs or any(r.is_prefill_chunk for r in requests):
+        # A prompt's last token too: vLLM reports its routes with the prompt's, from whole blocks.
+        reads = (
+            r.is_prefill_chunk or r.num_computed_tokens == r.num_prompt_tokens for r in requests
+        )
+        if not decodes or step.scheduled_new_reqs or any(reads):
             return step
         wanted = max(r.num_prompt_tokens + r.max_tokens - r.num_computed_tokens for r in requests)
         room = self.max_model_len - max(request.num_computed_tokens for request in requests)

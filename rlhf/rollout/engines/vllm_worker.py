@@ -1,4 +1,4 @@
-"""vLLM's ranks on a GPU: they run bursts, take log-probs in one pass, and may draft tokens."""
+"""vLLM's ranks on a GPU: they run bursts, have faster kernels for them, and may draft tokens."""
 
 import itertools
 import logging
@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.config import CUDAGraphMode
+from vllm.distributed.aux_output_connector import store
+from vllm.distributed.aux_output_connector import worker as recording
 from vllm.triton_utils import tl, triton
 from vllm.v1.outputs import LogprobsTensors, ModelRunnerOutput
 from vllm.v1.worker import gpu_worker
@@ -16,6 +18,7 @@ from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.spec_decode.ngram.speculator import NgramGPUSpeculator
 
 from rlhf.errors import RunError
+from rlhf.rollout.engines import vllm_attention
 from rlhf.rollout.engines.drafts import Drafts
 from rlhf.rollout.engines.vllm_scheduler import Burst
 
@@ -23,8 +26,13 @@ from rlhf.rollout.engines.vllm_scheduler import Burst
 class BurstWorker(gpu_worker.Worker):
     def init_device(self) -> None:
         logprob.compute_token_logprobs = token_logprobs
+        recording.BlockObjectStore = roomy_store
         super().init_device()
         self._round_ended = torch.cuda.Event()
+
+    def load_model(self, **options: Any) -> None:
+        super().load_model(**options)
+        vllm_attention.install(self.vllm_config)
 
     def sleep(self, level: int = 1) -> None:
         """Once asleep, vLLM checks the whole GPU's free memory, which any neighbour can change."""
@@ -57,6 +65,7 @@ class BurstWorker(gpu_worker.Worker):
             return super().sample_tokens(grammar_output)
         first = runner.execute_model_state
         batch, graph = first.input_batch, self._graph_for(first.input_batch)
+        routes = BurstRoutes(runner.aux_output_connector, batch)
         rounds = [self._sample(first.hidden_states, batch)]
         for step in self._step.later_rounds():
             if graph:
@@ -65,12 +74,15 @@ class BurstWorker(gpu_worker.Worker):
                 self._execute(step)
                 state = runner.execute_model_state
                 hidden, batch = state.hidden_states, state.input_batch
+            routes.add_round()
             rounds.append(self._sample(hidden, batch))
         runner.execute_model_state = None
         rows = {name: row for row, name in enumerate(batch.req_ids)}
         output, all_rounds = ModelRunnerOutput(batch.req_ids, rows), joined(rounds)
         streams = runner.main_stream, runner.output_copy_stream
-        return AsyncOutput(output, all_rounds, all_rounds.num_sampled, *streams, False, None)
+        return AsyncOutput(
+            output, all_rounds, all_rounds.num_sampled, *streams, False, routes.end()
+        )
 
     def _graph_for(self, batch: Any) -> Any:
         """The CUDA graph that has just run this batch, if its inputs can be moved on in place."""
@@ -104,6 +116,31 @@ class BurstWorker(gpu_worker.Worker):
             batch.idx_mapping, output.sampled_token_ids, *counts, batch.query_start_loc
         )
         return output
+
+
+class BurstRoutes:
+    """The experts that a burst chose, if vLLM records them. Make it after the first round."""
+
+    def __init__(self, connector: Any, batch: Any) -> None:
+        self._pending = connector and connector.prepare_output(batch)
+        self._rounds = [self._pending.routed_experts_gpu] if self._pending else []
+
+    def add_round(self) -> None:
+        if self._pending:
+            capturer = self._pending.connector._capturer
+            self._rounds.append(capturer.snapshot_routing_data(len(self._rounds[0])))
+
+    def end(self) -> Any:
+        """As if each request had had all its tokens in one step."""
+        if pending := self._pending:
+            pending.routed_experts_gpu = torch.stack(self._rounds, 1).flatten(0, 1)
+            pending.query_start_loc = pending.query_start_loc * len(self._rounds)
+        return pending
+
+
+def roomy_store(max_bytes: int, **options: Any) -> Any:
+    """vLLM's holds the cache's routes, but an evicted request's are freed a step after its keys."""
+    return store.BlockObjectStore(max_bytes=2 * max_bytes, **options)
 
 
 def joined(rounds: list[SamplerOutput]) -> SamplerOutput:
