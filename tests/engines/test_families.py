@@ -96,11 +96,12 @@ def test_sglang_is_refused_images(dry_run, tmp_path):
     assert "cannot be given images" in dry_run("sglang", path, *with_pictures(tmp_path))
 
 
-def test_a_head_size_that_vllm_ignores_is_refused(dry_run, tmp_path):
-    for kind, size, expect in ("qwen2", 32, 0), ("llama", 64, 0), ("qwen2", 64, 2):
-        path = tiny.save(tmp_path / f"{kind}-{size}", kind, head_dim=size)
-        output = dry_run("vllm", path, expect=expect)
-    assert "would ignore this model's head_dim" in output
+@pytest.mark.parametrize(("engine", "kind"), [("vllm", "qwen2"), ("sglang", "mixtral")])
+def test_a_head_size_that_the_engine_ignores_is_refused(dry_run, tmp_path, engine, kind):
+    usual, own = (tiny.save(tmp_path / str(size), kind, head_dim=size) for size in (32, 64))
+    assert "would ignore this model's head_dim" in dry_run(engine, own)
+    dry_run(engine, own, "rollout.engine_args.model_impl=transformers", expect=0)
+    dry_run(engine, usual, expect=0)
 
 
 def test_a_scale_of_longrope_that_engines_ignore_is_refused(dry_run, tmp_path):

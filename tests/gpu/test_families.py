@@ -41,6 +41,11 @@ def test_an_expert_model_with_and_without_replay(train, tmp_path):
     assert not any("rollout/route_mismatch" in row for row in free)
 
 
+def test_routes_are_recorded_in_bursts_without_cuda_graphs(train, tmp_path):
+    steps = train(families.save(tmp_path / "model", "qwen3_moe", **EXPERTS), "run", EAGER)
+    assert all(row["rollout/route_mismatch"] < 0.3 for row in steps)
+
+
 def test_qwen3_5(train, tmp_path):
     triton = "rollout.engine_args.additional_config.gdn_prefill_backend=triton"  # No FlashInfer.
     train(families.save(tmp_path / "model", "qwen3_5", **QWEN3_5), "run", EAGER, triton)

@@ -85,7 +85,7 @@ def test_log_probs_are_those_of_log_softmax(dtype, width):
     assert (token_logprobs(logits, ids) - expected).abs().max() < 1e-4
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(12, 2, 128), (3, 3, 64), (24, 1, 256)])
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(12, 2, 128), (3, 3, 64), (16, 1, 256)])
 @pytest.mark.parametrize(
     "lengths",
     [[1], [30_000], [17, 16, 15, 0, 0], [9000, *range(1, 700, 3), 0]],

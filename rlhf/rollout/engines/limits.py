@@ -10,8 +10,11 @@ from rlhf.models import Source
 
 LISTINGS = {"vllm": "model_executor/models/registry.py", "sglang": "srt/models/**/*.py"}
 """The files in which each engine names its models."""
-DERIVED_HEAD_SIZE = ("qwen2", "qwen2_moe", "olmoe", "granitemoe")
-"""For these, vLLM does not read `head_dim`, and cuts the weights to fit without a word."""
+DERIVED_HEAD_SIZE = {
+    "vllm": "granitemoe granitemoehybrid jamba lfm2 lfm2_moe olmoe qwen2 qwen2_moe stablelm",
+    "sglang": "granitemoe granitemoehybrid lfm2_moe mixtral olmo2 olmoe qwen2_moe stablelm",
+}
+"""Families whose `head_dim` the engine's own code does not read. It cuts the weights to fit."""
 
 
 def check(engine: str, source: Source, engine_args: dict[str, object]) -> None:
@@ -28,7 +31,7 @@ def check(engine: str, source: Source, engine_args: dict[str, object]) -> None:
         reason = f"takes this model's images only in tiles of {size} pixels"
     elif _has_own_scale(model.config.get_text_config()):
         reason = "would ignore the factor or attention_factor of this model's LongRoPE"
-    elif engine == "vllm" and _has_own_head_size(model.config.get_text_config()):
+    elif _misreads_head_size(engine, model.config.get_text_config(), engine_args):
         reason = "would ignore this model's head_dim"
     # Either engine can run transformers' own code for a model, if that code allows it.
     elif not (may_add_models or model.is_backend_compatible() or _may_know(engine, names)):
@@ -53,8 +56,10 @@ def _has_own_scale(config: Any) -> bool:
     return bool(rope.get("attention_factor")) or rope.get("factor") not in (None, ratio)
 
 
-def _has_own_head_size(config: Any) -> bool:
-    size = config.model_type in DERIVED_HEAD_SIZE and getattr(config, "head_dim", None)
+def _misreads_head_size(engine: str, config: Any, engine_args: dict[str, object]) -> bool:
+    derives = config.model_type in DERIVED_HEAD_SIZE[engine].split()
+    own_code = engine_args.get("model_impl") != "transformers"
+    size = derives and own_code and getattr(config, "head_dim", None)
     return bool(size) and size != config.hidden_size // config.num_attention_heads
 
 

@@ -20,6 +20,8 @@ STEP, WARPS, STAGES = 64, 4, 5
 """Keys that a program reads at once, and how Triton compiles it."""
 PROGRAMS = 2
 """For each of the GPU's multiprocessors."""
+GROUP = 16
+"""Queries for each key, at most. A matrix product has no fewer rows."""
 MERGED = 16
 """Pieces that are merged at once."""
 
@@ -33,7 +35,7 @@ def install(config: Any) -> None:
     plain = [layer.impl for layer in layers if _is_plain(getattr(layer, "impl", None))]
     for attention in plain:
         attention.forward = functools.partial(_forward, attention.forward, attention.scale)
-    print(f"rlhf decodes with its own attention kernel in {len(plain)} layers")
+    print(f"rlhf decodes with its own attention kernel in {len(plain)} layers", flush=True)
 
 
 def _is_plain(attention: Any) -> Any:
@@ -46,6 +48,7 @@ def _is_plain(attention: Any) -> Any:
         and attention.alibi_slopes is None
         and attention.sinks is None
         and not attention.logits_soft_cap
+        and attention.num_queries_per_kv <= GROUP
         and attention.head_size in (64, 128, 256)
     )
 
@@ -72,7 +75,7 @@ def attend(
     lse, spans = mixed.new_empty(most, heads), lengths.new_empty(requests, 2)
     group = heads // kv_heads
     strides = q.stride(0), q.stride(1), *cache.stride()[:3], pages.stride(0)
-    sizes = max(triton.next_power_of_2(requests), 64), max(triton.next_power_of_2(group), 16)
+    sizes = max(triton.next_power_of_2(requests), 64), GROUP
     _pieces[kv_heads, most](
         q, cache, pages, lengths, mixed, lse, spans, requests, aim, scale * 1.4426950408889634,
         *strides, *sizes, heads, group, size, page, STEP, num_warps=WARPS, num_stages=STAGES,
