@@ -16,9 +16,9 @@ from vllm.config import CUDAGraphMode
 from vllm.triton_utils import tl, triton
 from vllm.v1.attention.backends.flash_attn import FlashAttentionImpl
 
-STEP, WARPS, STAGES = 64, 4, 5
+STEP, WARPS, STAGES = 32, 2, 3
 """Keys that a program reads at once, and how Triton compiles it."""
-PROGRAMS = 2
+PROGRAMS = 6
 """For each of the GPU's multiprocessors."""
 GROUP = 16
 """Queries for each key, at most. A matrix product has no fewer rows."""

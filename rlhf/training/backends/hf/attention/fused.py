@@ -14,12 +14,11 @@ import triton.language as tl
 from torch import Tensor
 
 TILES = {
-    128: {"forward": (64, 64, 4, 2), "queries": (64, 64, 4, 2), "keys": (64, 32, 4, 3)},
+    128: {"forward": (64, 32, 4, 3), "queries": (64, 64, 4, 2), "keys": (64, 32, 4, 3)},
     256: {"forward": (64, 32, 4, 2), "queries": (64, 16, 4, 2), "keys": (32, 32, 4, 2)},
 }
 """By the largest head size: `held`, `step`, warps and stages. All fit 99 KiB of shared memory."""
 LOG2_E = tl.constexpr(1.4426950408889634)
-BRANCH = tl.constexpr(True)
 
 
 def forward(
@@ -122,7 +121,7 @@ def _forward(
         for at in range(tl.min(start), tl.max(end), step):
             keys = _load(k, at, step, tokens, kv_head, kv_heads, size, width)
             scores, _ = _capped(tl.dot(queries, keys.T), scale, cap)
-            if not BRANCH or (at < all_start) | (at + step > all_end):
+            if (at < all_start) | (at + step > all_end):
                 scores = _masked(scores, at + tl.arange(0, step), start[:, None], end[:, None])
             now = tl.maximum(largest, tl.max(scores, 1))
             weights, kept = tl.exp2(scores - now[:, None]), tl.exp2(largest - now)
@@ -158,7 +157,7 @@ def _query_gradient(
             keys = _load(k, at, step, tokens, kv_head, kv_heads, size, width)
             values = _load(v, at, step, tokens, kv_head, kv_heads, size, width)
             scores, slope = _capped(tl.dot(queries, keys.T), scale, cap)
-            if not BRANCH or (at < all_start) | (at + step > all_end):
+            if (at < all_start) | (at + step > all_end):
                 scores = _masked(scores, at + tl.arange(0, step), start[:, None], end[:, None])
             weights = tl.exp2(scores - normaliser[:, None])
             d_products = weights * (tl.dot(d, values.T) - pull[:, None]) * slope
