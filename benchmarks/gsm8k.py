@@ -103,7 +103,7 @@ def main():
     shared = ["model", "train", "test", "solution_lines", "steps", "eval_every", "lr"]
     settings = " ".join(f"{name}={getattr(given, name)}" for name in shared)
     kept = given.out / "settings.txt"
-    if given.only and kept.exists() and kept.read_text() != settings:
+    if kept.exists() and kept.read_text() != settings:
         parser.error(f"the curves in {given.out} are for {kept.read_text()}. Choose another --out")
     kept.write_text(settings)
     rows = easier(given.train, given.solution_lines)

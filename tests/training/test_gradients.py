@@ -54,11 +54,15 @@ def records(result):
         pytest.param(f"actor.ranks=2 {SMALL_BUCKETS}", marks=pytest.mark.long),
         pytest.param("actor.ranks=2 actor.sequence_parallel=2", marks=pytest.mark.long),
         pytest.param("actor.compile=true", marks=pytest.mark.long),
+        pytest.param("hybrid", marks=pytest.mark.long),
     ],
 )
 def test_a_long_prompt_is_computed_once_for_its_group(train, tmp_path, layout):
     """Two groups exceed a CPU's micro-batch, by different lengths."""
-    model = tiny.save(tmp_path / "model", num_hidden_layers=8)
+    family = {}
+    if layout == "hybrid":
+        layout, family = "", {"kind": "lfm2", "layer_types": ["conv", "full_attention"] * 4}
+    model = tiny.save(tmp_path / "model", num_hidden_layers=8, **family)
     GenerationConfig(eos_token_id=0).save_pretrained(model)  # So that replies reach their limit.
     result = train(*RECORD, *long_prompts(tmp_path, model, 980, 400, 900), *layout.split())
     record, passes = (torch.load(result.folder / name) for name in ("step-1.pt", "passes.pt"))
