@@ -129,3 +129,32 @@ def passes(run):
     gradients(run)
     found = run.actor.wait(run.actor.call(lambda worker: worker.passes))
     torch.save([one for own in found for one in own], f"{run.config.run.dir}/passes.pt")
+
+
+def _keep_logits(worker):
+    head, worker.kept = worker.backend.network.model.get_output_embeddings(), []
+    head.room, chunks = 2**40, head.chunks
+
+    def note(hidden, kept):
+        worker.kept.append(kept)
+        return chunks(hidden, kept)
+
+    head.chunks = note
+
+
+def with_kept_logits(run):
+    """As `gradients`, with the room for logits that the plan gives only on a GPU."""
+    run.actor.wait(run.actor.call(_keep_logits))
+    gradients(run)
+    assert all(run.actor.wait(run.actor.call(lambda worker: any(worker.kept))))
+
+
+def without_compiling(run):
+    """The standard loop, in which a trainer fails if it has to compile."""
+
+    def forbid(_):
+        torch.compiler.set_stance("fail_on_recompile")
+
+    for group in run.actor, run.reference:
+        group.wait(group.call(forbid))
+    loop.train(run)

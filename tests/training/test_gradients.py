@@ -132,6 +132,31 @@ def test_grpo(train, tiny_model, other_model, first_samples, layout):
     assert len({tuple(ids) for _, ids in found}) > 9, "samples have their own seeds"
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "layout",
+    [
+        f"{TWO_RANKS} {SMALL_BUCKETS}",
+        f"{TWO_RANKS} actor.zero_stage=3 actor.gradient_checkpointing=true placement.sleep=true",
+        f"{TWO_RANKS} actor.backend=fsdp actor.sequence_parallel=2",
+    ],
+    ids=["zero2", "zero3", "fsdp"],
+)
+def test_kept_logits_give_the_plain_gradient_on_two_ranks(train, tiny_model, layout):
+    loop = f"run.loop={PLUGINS}/recording.py:with_kept_logits"
+    result = train(*RECORD, loop, "algorithm.entropy_coef=0.1", *layout.split())
+    for record in records(result):
+        expected = plain.grpo(plain.load(tiny_model), None, record["samples"], entropy=0.1)
+        assert plain.relative_error(record["actor"], expected) < 1e-5
+
+
+@pytest.mark.long
+def test_the_warm_up_leaves_nothing_to_compile(train):
+    loop = f"run.loop={PLUGINS}/recording.py:without_compiling"
+    result = train(loop, "actor.compile=true", "algorithm.kl_coef=0.1", "run.steps=2")
+    assert [row["actor/grad_norm"] > 0 for row in result.steps] == [True, True]
+
+
 @pytest.mark.parametrize(
     "layout",
     [
