@@ -93,6 +93,24 @@ def grpo(model, reference, samples, temperature=1.0, kl=0.0, entropy=0.0, per_sa
     return gradient_of(total.mean(), {f"model.{n}": p for n, p in model.named_parameters()})
 
 
+def lora_grpo(path, adapters, scale, samples, dtype=torch.float32, **loss):
+    """The adapters' gradients, by the chain rule from those of the merged weights."""
+    merged, base, found = load(path), load(path).to(dtype), {}
+    weights = {f"model.{name}": weight for name, weight in merged.named_parameters()}
+    names = {
+        a.replace(".lora_A.default", ""): (a, a.replace("lora_A", "lora_B"))
+        for a in adapters
+        if "lora_A" in a
+    }
+    for name, (a, b) in names.items():
+        weights[name].data += scale * adapters[b] @ adapters[a]
+    whole = grpo(merged.to(dtype), base, samples, **loss)
+    for name, (a, b) in names.items():
+        found[a] = scale * adapters[b].T @ whole[name].float()
+        found[b] = scale * whole[name].float() @ adapters[a].T
+    return found
+
+
 def ppo(path, reference, critic_weights, samples, kl, gamma, lam):
     """The gradients of the actor and of the critic."""
     model, body = load(path), load(path, AutoModel)

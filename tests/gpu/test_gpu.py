@@ -97,6 +97,22 @@ def test_the_fast_path_has_the_plain_gradient(train, model, settings):
     assert_plain_gradient(train(*RECORD, *settings.split()), model)
 
 
+def test_compiled_adapters_get_the_plain_gradient(train, model):
+    loop = f"run.loop={PLUGINS}/recording.py:with_kept_logits"
+    settings = "model.lora_rank=4", "model.lora_alpha=6", "actor.lr=1e-2", "actor.compile=true"
+    result = train(*RECORD, *VLLM, loop, *settings)
+    for step in (1, 2):
+        record = torch.load(result.folder / f"step-{step}.pt")
+        given = model, record["adapters"], 1.5, record["samples"]
+        expected = plain.lora_grpo(*given, kl=0.1)
+        error = plain.relative_error(record["actor"], expected)
+        noise = plain.relative_error(plain.lora_grpo(*given, torch.bfloat16, kl=0.1), expected)
+        print(f"gradient error {error:.4f}; plain transformers in bf16 {noise:.4f}")
+        assert error < 1.5 * noise
+    assert result.steps[1]["actor/kl"] > 1e-3
+    assert max(row["rollout/logprob_gap"] for row in result.steps) < 0.05
+
+
 @pytest.mark.parametrize("window", [None, 1, 100, 5000])
 @pytest.mark.parametrize(
     "groups",
@@ -218,6 +234,13 @@ def test_two_ranks_reduce_in_the_right_order(train, model, two_gpus, stage):
     result = train(*RECORD, two_gpus, "actor.micro_batch_tokens=40", *settings)
     assert ("reduced once an update" in result.output) == (stage is None)
     assert_plain_gradient(result, model)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_compiled_layers_keep_logits_on_two_ranks(train, model, two_gpus, stage):
+    loop = f"run.loop={PLUGINS}/recording.py:with_kept_logits"
+    settings = f"actor.zero_stage={stage}", "actor.compile=true", "actor.micro_batch_tokens=40"
+    assert_plain_gradient(train(*RECORD, two_gpus, loop, *settings), model)
 
 
 def test_sequence_parallel_with_offload(train, model, two_gpus):

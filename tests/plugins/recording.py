@@ -62,8 +62,10 @@ def gradients(run):
             chosen = batch if step < 3 else [s for s in batch if s.advantage][: 1 - len(trained)]
             run.learn(chosen)
             seen, trained, batches = seen + batch, trained + chosen, batches + 1
+        adapters = run.config.model.lora_rank and run.actor.wait(run.actor.call(masters))[0]
         run.update()
         record = {
+            "adapters": adapters,
             "samples": [
                 {
                     "id": sample.id,

@@ -150,6 +150,26 @@ def test_kept_logits_give_the_plain_gradient_on_two_ranks(train, tiny_model, lay
         assert plain.relative_error(record["actor"], expected) < 1e-5
 
 
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "",
+        pytest.param(f"{TWO_RANKS} actor.zero_stage=3", marks=pytest.mark.long),
+        pytest.param(f"{TWO_RANKS} actor.backend=fsdp", marks=pytest.mark.long),
+    ],
+    ids=["one-rank", "zero3", "fsdp"],
+)
+def test_adapters_get_the_plain_gradient(train, tiny_model, layout):
+    """They learn, since A has no gradient and the KL is zero until B has moved."""
+    loop = f"run.loop={PLUGINS}/recording.py:with_kept_logits"
+    settings = "model.lora_rank=4", "model.lora_alpha=6", "actor.lr=1e-2", "algorithm.kl_coef=0.1"
+    result = train(*RECORD, loop, *settings, *layout.split())
+    for record in records(result):
+        expected = plain.lora_grpo(tiny_model, record["adapters"], 1.5, record["samples"], kl=0.1)
+        assert plain.relative_error(record["actor"], expected) < 1e-5
+    assert result.steps[1]["actor/kl"] > 1e-3
+
+
 @pytest.mark.long
 def test_the_warm_up_leaves_nothing_to_compile(train):
     loop = f"run.loop={PLUGINS}/recording.py:without_compiling"
