@@ -10,6 +10,7 @@ import itertools
 import json
 import re
 import shlex
+import shutil
 import statistics
 import subprocess
 import sys
@@ -55,6 +56,7 @@ def join_questions(source, count, out):
     """Each row starts at another question, so that no two prompts share a prefix."""
     questions = [row["question"] for row in read(Path(source))]
     texts = [" ".join((questions * 2)[row : row + count]) for row in range(len(questions))]
+    out.parent.mkdir(parents=True, exist_ok=True)
     out.write_text("".join(json.dumps({"prompt": text}) + "\n" for text in texts[:1024]))
     return out
 
@@ -115,7 +117,7 @@ def details(folder):
 
 
 def read(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
+    return [json.loads(line) for line in path.read_text().split("\n") if line.strip()]
 
 
 def main():
@@ -147,7 +149,16 @@ def main():
         parser.error("the first step is not timed, so two or more are needed")
     if given.trl and given.workload != "standard":
         parser.error("--trl runs the standard workload only")
-    workload = WORKLOADS[given.workload]
+    if given.peers_only and not (given.trl or given.verl):
+        parser.error("--peers-only needs --trl or --verl")
+    workload, data = WORKLOADS[given.workload], given.data
+    if workload.questions > 1:
+        try:
+            data = join_questions(data, workload.questions, given.out / f"{given.workload}.jsonl")
+        except (OSError, ValueError, KeyError) as error:
+            parser.error(f"cannot join the questions of {data}: {type(error).__name__}: {error}")
+    if not shutil.which("nvidia-smi"):
+        parser.error("this needs a GPU, and there is no nvidia-smi")
     model = given.out / f"model-{given.shape}-{workload.mean_reply}"
     if not model.exists():
         make = [
@@ -158,9 +169,6 @@ def main():
             str(workload.mean_reply),
         ]
         subprocess.run([sys.executable, *make], check=True)
-    data = given.data
-    if workload.questions > 1:
-        data = join_questions(data, workload.questions, given.out / f"{given.workload}.jsonl")
     ours = {}
     if not given.peers_only:
         folder = Path(tempfile.mkdtemp(prefix="rlhf-", dir=given.out))

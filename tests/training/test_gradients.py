@@ -171,7 +171,7 @@ def test_adapters_get_the_plain_gradient(train, tiny_model, layout):
 
 
 @pytest.mark.long
-def test_the_warm_up_leaves_nothing_to_compile(train):
+def test_on_policy_grpo_compiles_nothing_after_the_warm_up(train):
     loop = f"run.loop={PLUGINS}/recording.py:without_compiling"
     result = train(loop, "actor.compile=true", "algorithm.kl_coef=0.1", "run.steps=2")
     assert [row["actor/grad_norm"] > 0 for row in result.steps] == [True, True]
